@@ -1,0 +1,282 @@
+//! The names of an operation: its key, its scope and its namespace.
+
+use std::{borrow::Cow, fmt, str::FromStr, sync::Arc};
+
+/// The longest key or scope, in characters.
+const MAX_CHARS: usize = 255;
+
+/// The longest namespace, which keeps a whole [`RecordId`] within a PostgreSQL index entry.
+const MAX_NAMESPACE_CHARS: usize = 64;
+
+/// Joins the parts of a [`RecordId`]. No part holds a control character, so none can spell it.
+const SEPARATOR: char = '\u{1f}';
+
+/// Which of an operation's names something is said about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Part {
+    Namespace,
+    Scope,
+    Key,
+}
+
+impl Part {
+    /// Checks `text` against the rules that all three names share.
+    pub(crate) fn check(self, text: &str) -> Result<(), InvalidName> {
+        let problem = if text.is_empty() {
+            Problem::Empty
+        } else if text.len() > self.max_chars() && text.chars().nth(self.max_chars()).is_some() {
+            Problem::TooLong(self.max_chars())
+        } else if text.trim_start().is_empty() {
+            Problem::Blank
+        } else if text.chars().any(char::is_control) {
+            Problem::ControlCharacter
+        } else {
+            return Ok(());
+        };
+        Err(self.invalid(problem))
+    }
+
+    pub(crate) fn invalid(self, problem: Problem) -> InvalidName {
+        InvalidName { part: self, problem }
+    }
+
+    fn max_chars(self) -> usize {
+        match self {
+            Self::Namespace => MAX_NAMESPACE_CHARS,
+            Self::Scope | Self::Key => MAX_CHARS,
+        }
+    }
+}
+
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Namespace => "namespace",
+            Self::Scope => "scope",
+            Self::Key => "idempotency key",
+        })
+    }
+}
+
+/// A key, scope or namespace that cannot be used. The message names the cause.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the {part} {problem}")]
+pub struct InvalidName {
+    pub(crate) part: Part,
+    problem: Problem,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum Problem {
+    #[error("is absent")]
+    Absent,
+    #[error("is empty")]
+    Empty,
+    #[error("is blank")]
+    Blank,
+    #[error("is longer than {0} characters")]
+    TooLong(usize),
+    #[error("holds a control character")]
+    ControlCharacter,
+    #[error("is not valid UTF-8")]
+    NotUtf8,
+    #[error("is not a string")]
+    NotAString,
+    #[error("is given more than once")]
+    Repeated,
+    #[error("is given twice, with different values")]
+    Ambiguous,
+    #[error(r#"starts with a quote but is not one quoted string, with only \" and \\ escaped"#)]
+    BadQuoting,
+}
+
+/// Reads a key from a header value, where `abc` and the structured-field form `"abc"` are one key.
+pub(crate) fn key_from_header(value: &[u8]) -> Result<Cow<'_, str>, InvalidName> {
+    let text =
+        str::from_utf8(value.trim_ascii()).map_err(|_| Part::Key.invalid(Problem::NotUtf8))?;
+    match text.strip_prefix('"') {
+        None => Ok(Cow::Borrowed(text)),
+        Some(rest) => unquote(rest).map(Cow::Owned).ok_or(Part::Key.invalid(Problem::BadQuoting)),
+    }
+}
+
+/// Unlike a strict structured-field parser this lets non-ASCII text through, so that every key has
+/// a quoted form.
+fn unquote(after_opening_quote: &str) -> Option<String> {
+    let mut key = String::with_capacity(after_opening_quote.len());
+    let mut chars = after_opening_quote.chars();
+    loop {
+        match chars.next()? {
+            '"' => return chars.next().is_none().then_some(key),
+            '\\' => key.push(chars.next().filter(|c| matches!(c, '"' | '\\'))?),
+            other => key.push(other),
+        }
+    }
+}
+
+/// Writes a key so that [`key_from_header`] reads it back.
+pub(crate) fn key_to_header(key: &str) -> Cow<'_, str> {
+    if key.starts_with(['"', ' ']) || key.ends_with(' ') {
+        Cow::Owned(format!("\"{}\"", key.replace('\\', r"\\").replace('"', r#"\""#)))
+    } else {
+        Cow::Borrowed(key)
+    }
+}
+
+/// The name of one operation in a store: a namespace, a scope and a key.
+///
+/// The empty namespace is the default one, and the empty scope is that of a single-tenant
+/// application. No request can spell either.
+///
+/// ```
+/// use tower_idempotency::store::RecordId;
+///
+/// let id = RecordId::new("staging", "acme", "order-17")?;
+/// assert_eq!(id.scope(), "acme");
+/// assert_eq!(id.as_str().parse::<RecordId>()?, id);
+/// # Ok::<(), tower_idempotency::InvalidName>(())
+/// ```
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RecordId(Arc<str>);
+
+impl RecordId {
+    /// Checks and joins the three names.
+    ///
+    /// # Errors
+    ///
+    /// If the key is empty, or a name is blank, too long or holds a control character.
+    pub fn new(namespace: &str, scope: &str, key: &str) -> Result<Self, InvalidName> {
+        let mut text = Self::prefix(namespace, Some(scope), key.len())?;
+        Part::Key.check(key)?;
+        text.push_str(key);
+        Ok(Self(text.into()))
+    }
+
+    /// What every id in a namespace, or in one of its scopes, starts with.
+    pub(crate) fn prefix(
+        namespace: &str,
+        scope: Option<&str>,
+        spare_capacity: usize,
+    ) -> Result<String, InvalidName> {
+        let mut text =
+            String::with_capacity(namespace.len() + scope.map_or(0, str::len) + 2 + spare_capacity);
+        for (part, name) in [(Part::Namespace, Some(namespace)), (Part::Scope, scope)] {
+            let Some(name) = name else { break };
+            if !name.is_empty() {
+                part.check(name)?;
+            }
+            text.push_str(name);
+            text.push(SEPARATOR);
+        }
+        Ok(text)
+    }
+
+    /// The namespace; empty unless one was set.
+    pub fn namespace(&self) -> &str {
+        self.part(0)
+    }
+
+    /// The scope; empty in a single-tenant application.
+    pub fn scope(&self) -> &str {
+        self.part(1)
+    }
+
+    /// The idempotency key.
+    pub fn key(&self) -> &str {
+        self.part(2)
+    }
+
+    /// The storage key: the three names joined by U+001F, at most 2,298 bytes and never with a NUL.
+    /// [`str::parse`] reads it back.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    fn part(&self, index: usize) -> &str {
+        self.0.split(SEPARATOR).nth(index).unwrap_or_default()
+    }
+}
+
+impl FromStr for RecordId {
+    type Err = InvalidName;
+
+    fn from_str(text: &str) -> Result<Self, InvalidName> {
+        let mut parts = text.splitn(3, SEPARATOR);
+        let mut next = || parts.next().unwrap_or_default();
+        Self::new(next(), next(), next())
+    }
+}
+
+impl fmt::Debug for RecordId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RecordId")
+            .field("namespace", &self.namespace())
+            .field("scope", &self.scope())
+            .field("key", &self.key())
+            .finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn problem(key: &str) -> Option<Problem> {
+        Part::Key.check(key).err().map(|error| error.problem)
+    }
+
+    #[test]
+    fn a_key_is_measured_in_characters() {
+        assert_eq!(problem(&"é".repeat(255)), None);
+        assert_eq!(problem(&"é".repeat(256)), Some(Problem::TooLong(255)));
+        assert_eq!(problem(&"a".repeat(256)), Some(Problem::TooLong(255)));
+    }
+
+    #[test]
+    fn empty_blank_and_control_keys_are_refused() {
+        assert_eq!(problem(""), Some(Problem::Empty));
+        assert_eq!(problem(" \u{a0}"), Some(Problem::Blank));
+        assert_eq!(problem("a\tb"), Some(Problem::ControlCharacter));
+        assert_eq!(problem("a\u{85}b"), Some(Problem::ControlCharacter));
+    }
+
+    #[test]
+    fn the_quoted_and_the_bare_form_are_one_key() {
+        for (value, key) in [
+            ("abc", "abc"),
+            (" \"abc\"\t", "abc"),
+            ("123", "123"),
+            ("\"clé\"", "clé"),
+            (r#""a\"b\\c""#, r#"a"b\c"#),
+            (r#"a"b"#, r#"a"b"#),
+        ] {
+            assert_eq!(key_from_header(value.as_bytes()).unwrap(), key);
+        }
+        for value in [r#""abc"#, r#""a", "b""#, r#""a\n""#, r#""a";p=1"#] {
+            assert_eq!(key_from_header(value.as_bytes()).unwrap_err().problem, Problem::BadQuoting);
+        }
+        assert_eq!(key_from_header(b"\xff").unwrap_err().problem, Problem::NotUtf8);
+    }
+
+    #[test]
+    fn every_key_survives_a_header() {
+        for key in ["abc", " a", "a ", r#""a""#, r#""\"#, "é"] {
+            assert_eq!(key_from_header(key_to_header(key).as_bytes()).unwrap(), key);
+        }
+    }
+
+    #[test]
+    fn no_names_spell_another_id() {
+        assert_ne!(RecordId::new("", "a:b", "c"), RecordId::new("", "a", "b:c"));
+        assert_ne!(RecordId::new("a", "", "c"), RecordId::new("", "a", "c"));
+        assert!(RecordId::new("", "a\u{1f}b", "c").is_err());
+        assert!("a\u{1f}b\u{1f}c\u{1f}d".parse::<RecordId>().is_err());
+    }
+
+    #[test]
+    fn the_longest_id_has_the_documented_size() {
+        let [namespace, name] = [64, 255].map(|chars| "𝄞".repeat(chars));
+        assert_eq!(RecordId::new(&namespace, &name, &name).unwrap().as_str().len(), 2298);
+        assert!(RecordId::new(&"a".repeat(65), "s", "k").is_err());
+    }
+}

@@ -1,0 +1,193 @@
+//! What goes into a store and what comes out.
+
+use std::{
+    fmt,
+    num::ParseIntError,
+    str::FromStr,
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+use bytes::Bytes;
+
+/// Tells one write of a record from every other.
+///
+/// The writer chooses it, so a writer whose reply was lost can recognise its own write. Versions
+/// have no order. Their text form is 16 hex digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Version(u64);
+
+impl Version {
+    /// A version that this process has not used, counted from a random start so that it is no other
+    /// process's either.
+    pub(crate) fn fresh() -> Self {
+        static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| {
+            AtomicU64::new(getrandom::u64().expect("the operating system gives no random numbers"))
+        });
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The version that a store kept as `bits`.
+    pub const fn from_bits(bits: u64) -> Self {
+        Self(bits)
+    }
+
+    /// The version for a store to keep. All 64 bits count.
+    pub const fn to_bits(self) -> u64 {
+        self.0
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for Version {
+    type Err = ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, ParseIntError> {
+        u64::from_str_radix(text, 16).map(Self)
+    }
+}
+
+/// A record on its way into a store.
+#[derive(Clone, Debug)]
+pub struct Write {
+    bytes: Bytes,
+    version: Version,
+    life: Life,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Life {
+    Unsettled,
+    Settled(Option<Duration>),
+}
+
+impl Write {
+    /// The longest time to live, which every store's clock arithmetic can hold.
+    const MAX_TIME_TO_LIVE: Duration = Duration::from_secs(1000 * 365 * 24 * 60 * 60);
+
+    /// An in-flight or unknown record, which never expires.
+    pub fn unsettled(bytes: Bytes, version: Version) -> Self {
+        Self { bytes, version, life: Life::Unsettled }
+    }
+
+    /// A settled record, which expires `time_to_live` after it is written, or never.
+    pub fn settled(bytes: Bytes, version: Version, time_to_live: Option<Duration>) -> Self {
+        let time_to_live = time_to_live.map(|time| time.min(Self::MAX_TIME_TO_LIVE));
+        Self { bytes, version, life: Life::Settled(time_to_live) }
+    }
+
+    /// The encoded record.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// The version that the entry has after this write.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// Whether [`Query::unsettled_only`](super::Query::unsettled_only) lists the entry.
+    pub fn is_unsettled(&self) -> bool {
+        matches!(self.life, Life::Unsettled)
+    }
+
+    /// How long after this write the entry expires, at most 1,000 years; `None` is never. It
+    /// replaces any earlier expiry. A store with a coarser clock rounds up.
+    pub fn time_to_live(&self) -> Option<Duration> {
+        match self.life {
+            Life::Unsettled => None,
+            Life::Settled(time_to_live) => time_to_live,
+        }
+    }
+}
+
+/// A record as a store holds it.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    bytes: Bytes,
+    version: Version,
+    written_at: SystemTime,
+    now: SystemTime,
+    unsettled: bool,
+    expires_at: Option<SystemTime>,
+}
+
+impl Entry {
+    /// A settled entry that never expires. Both times are by the store's clock: that of the last
+    /// write, and that of this reading.
+    pub fn new(bytes: Bytes, version: Version, written_at: SystemTime, now: SystemTime) -> Self {
+        Self { bytes, version, written_at, now, unsettled: false, expires_at: None }
+    }
+
+    /// Sets the flag that [`Write::is_unsettled`] gave.
+    #[must_use]
+    pub fn with_unsettled(mut self, unsettled: bool) -> Self {
+        self.unsettled = unsettled;
+        self
+    }
+
+    /// Sets when the entry expires.
+    #[must_use]
+    pub fn with_expiry(mut self, expires_at: Option<SystemTime>) -> Self {
+        self.expires_at = expires_at;
+        self
+    }
+
+    /// The encoded record.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// The version of the last write.
+    pub fn version(&self) -> Version {
+        self.version
+    }
+
+    /// When the last write happened, by the store's clock.
+    pub fn written_at(&self) -> SystemTime {
+        self.written_at
+    }
+
+    /// When this entry was read, by the store's clock.
+    pub fn now(&self) -> SystemTime {
+        self.now
+    }
+
+    /// Whether the record is in flight or unknown.
+    pub fn is_unsettled(&self) -> bool {
+        self.unsettled
+    }
+
+    /// When the entry expires, by the store's clock.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.expires_at
+    }
+
+    /// The time since the last write; zero if the store's clock has stepped back.
+    pub(crate) fn age(&self) -> Duration {
+        self.now.duration_since(self.written_at).unwrap_or_default()
+    }
+}
+
+/// What became of a conditional write.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[must_use]
+pub enum Written {
+    /// The condition held, and the write is kept.
+    Applied,
+    /// The condition did not hold and nothing changed. This is what is there instead. An insert
+    /// that gets `None` is tried again.
+    Mismatch(Option<Entry>),
+    /// Nothing changed, because an open transaction holds the id. Only [`insert`](super::Store::insert)
+    /// answers so, and only in a store whose records can share a handler's transaction.
+    Locked,
+}

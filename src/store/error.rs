@@ -1,0 +1,47 @@
+//! Why a store call failed.
+
+use std::error::Error;
+
+type Source = Box<dyn Error + Send + Sync>;
+
+/// A store call that failed. Its [`source`](Error::source) is the driver's error.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct StoreError(Kind);
+
+#[derive(Debug, thiserror::Error)]
+enum Kind {
+    #[error("the store is unavailable")]
+    Unavailable(#[source] Source),
+    #[error("the store is full")]
+    Full(#[source] Source),
+    #[error("the cursor is not one that this store gave out")]
+    InvalidCursor,
+}
+
+impl StoreError {
+    /// The call failed, and may or may not have taken effect. When in doubt, use this.
+    pub fn unavailable(source: impl Into<Source>) -> Self {
+        Self(Kind::Unavailable(source.into()))
+    }
+
+    /// The store has no room, and is certain that the call changed nothing.
+    pub fn full(source: impl Into<Source>) -> Self {
+        Self(Kind::Full(source.into()))
+    }
+
+    /// A [`Query`](super::Query) had a cursor that the store cannot read.
+    pub fn invalid_cursor() -> Self {
+        Self(Kind::InvalidCursor)
+    }
+
+    /// Whether this is [`StoreError::full`].
+    pub fn is_full(&self) -> bool {
+        matches!(self.0, Kind::Full(_))
+    }
+
+    /// Whether this is [`StoreError::invalid_cursor`].
+    pub fn is_invalid_cursor(&self) -> bool {
+        matches!(self.0, Kind::InvalidCursor)
+    }
+}

@@ -1,0 +1,281 @@
+//! The store that lives in one process.
+
+mod partition;
+mod slot;
+
+use std::{
+    fmt,
+    hash::{BuildHasher, BuildHasherDefault, Hasher, RandomState},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
+
+use async_trait::async_trait;
+use dashmap::DashMap;
+use tokio::time::Instant;
+
+use self::{
+    partition::Partition,
+    slot::{Micros, Slot, micros},
+};
+use super::{
+    Entry, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
+    reclaimer::{Reclaim, Reclaimer},
+};
+
+/// Partitions give listings an order to page through, and keep each resize and purge short.
+const PARTITIONS: u16 = 1024;
+
+/// A store in this process's memory, bounded in bytes.
+///
+/// Its records end with the process, and no other process sees them: it suits tests, and a single
+/// replica whose clients do not retry across a restart. Clones share their records.
+///
+/// It never evicts. When full it refuses new keys, and still replays and settles those it has.
+///
+/// ```
+/// use tower_idempotency::MemoryStore;
+///
+/// let store = MemoryStore::with_max_bytes(64 << 20);
+/// assert_eq!(store.used_bytes(), 0);
+/// ```
+#[derive(Clone)]
+pub struct MemoryStore(Arc<Shared>);
+
+struct Shared {
+    partitions: DashMap<u16, Partition, BuildHasherDefault<PartitionHasher>>,
+    /// Keyed at random, because clients choose the ids.
+    hasher: RandomState,
+    max_bytes: usize,
+    used_bytes: AtomicUsize,
+    warned: AtomicBool,
+    /// One reading of both clocks. Time goes on from the monotonic one, which cannot step.
+    origin: (Instant, Micros),
+    reclaimer: Reclaimer,
+}
+
+impl MemoryStore {
+    /// An empty store of at most 1 GiB.
+    pub fn new() -> Self {
+        Self::with_max_bytes(1 << 30)
+    }
+
+    /// An empty store that refuses new keys past `max_bytes`, and logs a warning from 80% of that.
+    ///
+    /// # Panics
+    ///
+    /// If `max_bytes` is zero.
+    #[track_caller]
+    pub fn with_max_bytes(max_bytes: usize) -> Self {
+        assert!(max_bytes > 0, "the memory store's size must not be zero");
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self(Arc::new(Shared {
+            partitions: DashMap::with_hasher_and_shard_amount(Default::default(), 256),
+            hasher: RandomState::new(),
+            max_bytes,
+            used_bytes: AtomicUsize::new(0),
+            warned: AtomicBool::new(false),
+            origin: (Instant::now(), micros(since_epoch)),
+            reclaimer: Reclaimer::default(),
+        }))
+    }
+
+    /// The memory that the records take, with those that have expired and are not yet reclaimed.
+    pub fn used_bytes(&self) -> usize {
+        self.0.used_bytes.load(Relaxed)
+    }
+
+    fn write(
+        &self,
+        id: &RecordId,
+        expected: Option<Version>,
+        write: Option<&Write>,
+    ) -> Result<Written, StoreError> {
+        let shared = &self.0;
+        let (index, hash) = shared.locate(id);
+        let mut partition = shared.partitions.entry(index).or_default();
+        let now = shared.now();
+        let current = partition.get(id.as_str().as_bytes(), hash, now);
+        if current.map(Slot::version) != expected {
+            return Ok(Written::Mismatch(current.map(|slot| slot.entry(now))));
+        }
+        let replaced = match write {
+            Some(write) => {
+                let slot = Slot::new(id, hash, write, now);
+                shared.reserve(slot.size(), expected.is_none())?;
+                partition.put(slot)
+            }
+            None => partition.take(id.as_str().as_bytes(), hash),
+        };
+        drop(partition);
+        if let Some(slot) = replaced {
+            shared.used_bytes.fetch_sub(slot.size(), Relaxed);
+        }
+        shared.keep_reclaiming();
+        Ok(Written::Applied)
+    }
+}
+
+impl Shared {
+    fn now(&self) -> Micros {
+        self.origin.1 + micros(self.origin.0.elapsed())
+    }
+
+    /// An id's partition, and its hash within it.
+    fn locate(&self, id: &RecordId) -> (u16, u32) {
+        let hash = self.hasher.hash_one(id);
+        ((hash >> 32) as u16 % PARTITIONS, hash as u32)
+    }
+
+    /// Only a new key is refused: a claim that could not be settled would become unknown.
+    fn reserve(&self, bytes: usize, is_new_key: bool) -> Result<(), StoreError> {
+        let used = self.used_bytes.fetch_add(bytes, Relaxed) + bytes;
+        if is_new_key && used > self.max_bytes {
+            self.used_bytes.fetch_sub(bytes, Relaxed);
+            return Err(StoreError::full(format!("its limit is {} bytes", self.max_bytes)));
+        }
+        if used >= self.warning_level() && !self.warned.swap(true, Relaxed) {
+            tracing::warn!(
+                used_bytes = used,
+                max_bytes = self.max_bytes,
+                "the idempotency memory store is 80% full; when full it refuses new keys"
+            );
+        }
+        Ok(())
+    }
+
+    fn warning_level(&self) -> usize {
+        self.max_bytes / 5 * 4
+    }
+
+    async fn purge(&self) -> u64 {
+        let mut records = 0;
+        for index in 0..PARTITIONS {
+            let freed = self.partitions.get_mut(&index).map(|mut p| p.purge(self.now()));
+            if let Some(freed) = freed {
+                records += freed.records as u64;
+                self.used_bytes.fetch_sub(freed.bytes, Relaxed);
+                tokio::task::coop::consume_budget().await;
+            }
+        }
+        if self.used_bytes.load(Relaxed) < self.warning_level() {
+            self.warned.store(false, Relaxed);
+        }
+        records
+    }
+}
+
+impl Reclaim for Shared {
+    fn reclaimer(&self) -> &Reclaimer {
+        &self.reclaimer
+    }
+
+    /// A pass may read every record, so a larger store passes less often.
+    fn pause(&self) -> Duration {
+        Duration::from_secs(1 + (self.used_bytes.load(Relaxed) >> 26) as u64)
+    }
+
+    async fn reclaim(&self) {
+        self.purge().await;
+    }
+}
+
+#[async_trait]
+impl Store for MemoryStore {
+    async fn read(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
+        let (index, hash) = self.0.locate(id);
+        Ok(self.0.partitions.get(&index).and_then(|partition| {
+            let now = self.0.now();
+            Some(partition.get(id.as_str().as_bytes(), hash, now)?.entry(now))
+        }))
+    }
+
+    async fn insert(&self, id: &RecordId, write: &Write) -> Result<Written, StoreError> {
+        self.write(id, None, Some(write))
+    }
+
+    async fn replace(
+        &self,
+        id: &RecordId,
+        expected: Version,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        self.write(id, Some(expected), Some(write))
+    }
+
+    async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {
+        self.write(id, Some(expected), None)
+    }
+
+    /// Lists by partition and then by id. The cursor is the last id listed.
+    async fn list(&self, query: &Query) -> Result<Page, StoreError> {
+        let after = query.cursor().map(|id| parse_id(id).ok_or_else(StoreError::invalid_cursor));
+        let after = after.transpose()?.map(|id| (self.0.locate(&id).0, id));
+        let after = after.as_ref().map(|(index, id)| (*index, id.as_str().as_bytes()));
+        let mut entries: Vec<(RecordId, Entry)> = Vec::new();
+        for index in after.map_or(0, |(index, _)| index)..PARTITIONS {
+            let Some(partition) = self.0.partitions.get(&index) else { continue };
+            let now = self.0.now();
+            let mut slots: Vec<&Slot> = partition
+                .live(query.unsettled_only(), now)
+                .filter(|slot| slot.id().starts_with(query.prefix().as_bytes()))
+                .filter(|slot| Some((index, slot.id())) > after)
+                .collect();
+            slots.sort_unstable_by_key(|slot| slot.id());
+            for slot in slots {
+                if entries.len() == query.limit() {
+                    let next = entries.last().map(|(id, _)| id.as_str().into());
+                    return Ok(Page::new(entries, next));
+                }
+                entries.extend(parse_id(slot.id()).map(|id| (id, slot.entry(now))));
+            }
+        }
+        Ok(Page::new(entries, None))
+    }
+
+    async fn purge(&self) -> Result<u64, StoreError> {
+        Ok(self.0.purge().await)
+    }
+
+    fn is_in_process(&self) -> bool {
+        true
+    }
+}
+
+fn parse_id(bytes: &[u8]) -> Option<RecordId> {
+    str::from_utf8(bytes).ok()?.parse().ok()
+}
+
+impl Default for MemoryStore {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for MemoryStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryStore")
+            .field("used_bytes", &self.used_bytes())
+            .field("max_bytes", &self.0.max_bytes)
+            .finish_non_exhaustive()
+    }
+}
+
+/// Spreads a partition's index over 64 bits. The index is already random, so nothing more is needed.
+#[derive(Default)]
+struct PartitionHasher(u64);
+
+impl Hasher for PartitionHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        for &byte in bytes {
+            self.0 = self.0 << 8 | u64::from(byte);
+        }
+    }
+
+    fn finish(&self) -> u64 {
+        self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(8)
+    }
+}

@@ -1,0 +1,119 @@
+//! Where records are kept.
+//!
+//! A [`Store`] is a versioned register with no policy in it: it never looks into the bytes that it
+//! holds, and every rule about what may run lives above it.
+
+mod entry;
+mod error;
+mod listing;
+mod memory;
+pub(crate) mod reclaimer;
+
+use std::sync::Arc;
+
+pub use async_trait::async_trait;
+
+pub use self::{
+    entry::{Entry, Version, Write, Written},
+    error::StoreError,
+    listing::{Page, Query},
+    memory::MemoryStore,
+};
+pub use crate::key::RecordId;
+
+/// Keeps records atomically.
+///
+/// An implementation promises that:
+///
+/// - each call is atomic, and what it acknowledged is seen by every later call, from any process;
+/// - an expired entry is absent to every method;
+/// - an entry that has not expired is never dropped, whatever the pressure;
+/// - all times come from one clock, the store's own.
+///
+/// A call that fails or is dropped may still take effect, late or twice. The engine copes with that.
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    /// Returns the entry under `id`.
+    async fn read(&self, id: &RecordId) -> Result<Option<Entry>, StoreError>;
+
+    /// Writes if there is no entry under `id`, and otherwise returns the one that is there.
+    async fn insert(&self, id: &RecordId, write: &Write) -> Result<Written, StoreError>;
+
+    /// Writes if the entry under `id` has the `expected` version, and otherwise returns what is there.
+    async fn replace(
+        &self,
+        id: &RecordId,
+        expected: Version,
+        write: &Write,
+    ) -> Result<Written, StoreError>;
+
+    /// Removes the entry under `id` if it has the `expected` version, and otherwise returns what is
+    /// there.
+    async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError>;
+
+    /// Returns a page of the entries that match, in an order of the store's choosing.
+    ///
+    /// An entry that matches from the first page to the last is listed exactly once. Listing
+    /// unsettled entries must stay fast however many settled ones there are.
+    async fn list(&self, query: &Query) -> Result<Page, StoreError>;
+
+    /// Reclaims the space of expired entries, and returns how many it removed.
+    ///
+    /// The stores of this crate also do so in the background.
+    async fn purge(&self) -> Result<u64, StoreError>;
+
+    /// Whether entries live in this process's memory.
+    ///
+    /// If so, retention defaults to 24 hours instead of for ever, and the engine reads before it
+    /// claims, because a read is nearly free.
+    fn is_in_process(&self) -> bool {
+        false
+    }
+}
+
+/// Lets an application choose its store at run time, as `Arc<dyn Store>`.
+// Written out, because `#[async_trait]` would box each future a second time.
+impl<S: Store + ?Sized> Store for Arc<S> {
+    fn read<'a: 'f, 'b: 'f, 'f>(&'a self, id: &'b RecordId) -> Call<'f, Option<Entry>> {
+        S::read(self, id)
+    }
+
+    fn insert<'a: 'f, 'b: 'f, 'c: 'f, 'f>(
+        &'a self,
+        id: &'b RecordId,
+        write: &'c Write,
+    ) -> Call<'f, Written> {
+        S::insert(self, id, write)
+    }
+
+    fn replace<'a: 'f, 'b: 'f, 'c: 'f, 'f>(
+        &'a self,
+        id: &'b RecordId,
+        expected: Version,
+        write: &'c Write,
+    ) -> Call<'f, Written> {
+        S::replace(self, id, expected, write)
+    }
+
+    fn remove<'a: 'f, 'b: 'f, 'f>(
+        &'a self,
+        id: &'b RecordId,
+        expected: Version,
+    ) -> Call<'f, Written> {
+        S::remove(self, id, expected)
+    }
+
+    fn list<'a: 'f, 'b: 'f, 'f>(&'a self, query: &'b Query) -> Call<'f, Page> {
+        S::list(self, query)
+    }
+
+    fn purge<'a: 'f, 'f>(&'a self) -> Call<'f, u64> {
+        S::purge(self)
+    }
+
+    fn is_in_process(&self) -> bool {
+        S::is_in_process(self)
+    }
+}
+
+type Call<'f, T> = futures_util::future::BoxFuture<'f, Result<T, StoreError>>;
