@@ -2,6 +2,8 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[allow(dead_code, unused_imports)]
+pub mod fingerprint;
 mod key;
 pub mod store;
 

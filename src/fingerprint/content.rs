@@ -1,0 +1,91 @@
+//! The parts of a request that a fingerprint is computed from.
+
+use std::fmt;
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, header::CONTENT_TYPE};
+
+static GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+
+/// A borrowed view of a request, for [`Fingerprinter`](super::Fingerprinter).
+///
+/// ```
+/// use bytes::Bytes;
+/// use tower_idempotency::fingerprint::{Content, Fingerprinter};
+///
+/// let request = http::Request::post("/charges?expand=customer")
+///     .header("content-type", "application/x-www-form-urlencoded")
+///     .body(Bytes::from("amount=100&currency=eur"))?;
+///
+/// let content = Content::new(request.method().as_str(), request.uri().path(), request.body())
+///     .query(request.uri().query().unwrap_or_default())
+///     .headers(request.headers());
+/// println!("{}", Fingerprinter::new().fingerprint(content)?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy)]
+#[must_use]
+pub struct Content<'a> {
+    pub(super) method: &'a str,
+    pub(super) path: &'a str,
+    pub(super) query: &'a str,
+    pub(super) body: &'a Bytes,
+    pub(super) body_digest: Option<[u8; 32]>,
+    pub(super) always_json: bool,
+    headers: Option<&'a HeaderMap>,
+}
+
+impl<'a> Content<'a> {
+    /// A request with no query and no headers. `path` is the full path, as it was sent.
+    pub fn new(method: &'a str, path: &'a str, body: &'a Bytes) -> Self {
+        Self { method, path, query: "", body, body_digest: None, always_json: false, headers: None }
+    }
+
+    /// Sets the query, without its `?`. An empty query is the same as none.
+    pub fn query(self, query: &'a str) -> Self {
+        Self { query, ..self }
+    }
+
+    /// Sets the headers. `Content-Type` and `grpc-encoding` say how to read the body; a header's
+    /// value counts only if it is [listed](super::Fingerprinter::header).
+    pub fn headers(self, headers: &'a HeaderMap) -> Self {
+        Self { headers: Some(headers), ..self }
+    }
+
+    /// Lets a digest that was computed elsewhere stand for the body, which is then not read.
+    pub fn body_digest(self, digest: [u8; 32]) -> Self {
+        Self { body_digest: Some(digest), ..self }
+    }
+
+    /// Reads the body as JSON, whatever the headers say.
+    pub fn json(self) -> Self {
+        Self { always_json: true, ..self }
+    }
+
+    pub(super) fn content_type(&self) -> &'a [u8] {
+        self.first_value(&CONTENT_TYPE)
+    }
+
+    pub(super) fn grpc_encoding(&self) -> &'a [u8] {
+        self.first_value(&GRPC_ENCODING)
+    }
+
+    pub(super) fn values(&self, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {
+        self.headers.map(|all| all.get_all(name)).into_iter().flatten().map(HeaderValue::as_bytes)
+    }
+
+    /// An absent header reads as an empty one.
+    fn first_value(&self, name: &HeaderName) -> &'a [u8] {
+        self.headers.and_then(|all| all.get(name)).map_or(&[], HeaderValue::as_bytes)
+    }
+}
+
+/// Leaves out the query, the headers and the body, which may hold secrets.
+impl fmt::Debug for Content<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Content")
+            .field("method", &self.method)
+            .field("path", &self.path)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,311 @@
+//! The settings, and the frame that holds the canonical forms together.
+
+use http::HeaderName;
+
+#[cfg(feature = "grpc")]
+use super::Descriptors;
+use super::{
+    Content, ContentError, Fingerprint, KeyLookupError, Pointer, RawDigest, Selection,
+    error::Stop,
+    form,
+    grpc::{Message, Messages},
+    hasher::Hasher,
+    json,
+    media::{self, Media},
+    multipart,
+};
+
+/// The version of the algorithm, which is a stored format.
+const VERSION: u8 = 1;
+
+/// The highest `max_depth`. The parsers recurse, and this many levels fit in a small stack.
+const DEPTH_CEILING: usize = 512;
+
+/// The byte before a body or a gRPC message that says which form it is in.
+mod kind {
+    pub(super) const BYTES: u8 = b'b';
+    pub(super) const COMPRESSED: u8 = b'c';
+    pub(super) const DIGEST: u8 = b'd';
+    pub(super) const FORM: u8 = b'f';
+    pub(super) const GRPC: u8 = b'g';
+    pub(super) const JSON: u8 = b'j';
+    pub(super) const MULTIPART: u8 = b'm';
+    pub(super) const PROTOBUF: u8 = b'p';
+}
+
+/// Computes [`Fingerprint`]s under one set of settings.
+///
+/// ```
+/// use bytes::Bytes;
+/// use http::{HeaderMap, HeaderName};
+/// use tower_idempotency::fingerprint::{Content, Fingerprinter};
+///
+/// let version = HeaderName::from_static("api-version");
+/// let fingerprinter = Fingerprinter::new().header(version.clone());
+///
+/// let body = Bytes::from("amount=100");
+/// let content = Content::new("POST", "/charges", &body);
+/// let headers = HeaderMap::from_iter([(version, 2.into())]);
+/// assert_ne!(
+///     fingerprinter.fingerprint(content)?,
+///     fingerprinter.fingerprint(content.headers(&headers))?,
+/// );
+/// # Ok::<(), tower_idempotency::fingerprint::ContentError>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Fingerprinter {
+    selection: Selection,
+    /// In order of name, each once.
+    headers: Vec<HeaderName>,
+    max_depth: usize,
+    max_body_size: usize,
+    #[cfg(feature = "grpc")]
+    descriptors: Option<Descriptors>,
+    /// Kept up to date by every setter that can change a fingerprint.
+    settings: u32,
+}
+
+impl Default for Fingerprinter {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Fingerprinter {
+    /// The default settings: the whole body counts, and no header does.
+    pub fn new() -> Self {
+        Self {
+            selection: Selection::new(),
+            headers: Vec::new(),
+            max_depth: 128,
+            max_body_size: 4 << 20,
+            #[cfg(feature = "grpc")]
+            descriptors: None,
+            settings: 0,
+        }
+        .with_settings_digest()
+    }
+
+    /// Sets the parts of a JSON body that count.
+    pub fn selection(self, selection: Selection) -> Self {
+        Self { selection, ..self }.with_settings_digest()
+    }
+
+    /// Adds a header whose values count.
+    pub fn header(mut self, name: HeaderName) -> Self {
+        if let Err(place) = self.headers.binary_search_by_key(&name.as_str(), HeaderName::as_str) {
+            self.headers.insert(place, name);
+        }
+        self.with_settings_digest()
+    }
+
+    /// Sets how many levels JSON and protobuf may nest. The default is 128.
+    ///
+    /// # Panics
+    ///
+    /// If `levels` is zero or above 512.
+    #[track_caller]
+    pub fn max_depth(self, levels: usize) -> Self {
+        assert!(
+            (1..=DEPTH_CEILING).contains(&levels),
+            "max_depth must be from 1 to {DEPTH_CEILING}, not {levels}"
+        );
+        Self { max_depth: levels, ..self }
+    }
+
+    /// Sets how large a gRPC body may be once all its frames are decompressed. The default is 4 MiB.
+    ///
+    /// # Panics
+    ///
+    /// If `bytes` is zero.
+    #[track_caller]
+    pub fn max_body_size(self, bytes: usize) -> Self {
+        assert!(bytes > 0, "max_body_size must not be zero");
+        Self { max_body_size: bytes, ..self }
+    }
+
+    /// Sets the schema by which gRPC messages are read.
+    #[cfg(feature = "grpc")]
+    pub fn descriptors(self, descriptors: Descriptors) -> Self {
+        Self { descriptors: Some(descriptors), ..self }.with_settings_digest()
+    }
+
+    /// Computes the fingerprint of a request.
+    ///
+    /// # Errors
+    ///
+    /// If the body is nested too deeply, or is gRPC that is badly framed or inflates past the limit.
+    pub fn fingerprint(&self, content: Content<'_>) -> Result<Fingerprint, ContentError> {
+        let mut hasher = Hasher::new();
+        hasher.byte(VERSION);
+        hasher.framed(content.method);
+        hasher.framed(content.path);
+        form::write(&mut hasher, content.query.as_bytes());
+        for name in self.headers.iter().filter(|name| content.values(name).next().is_some()) {
+            hasher.framed(name);
+            hasher.list(content.values(name));
+        }
+        hasher.byte(0);
+
+        if let Some(digest) = &content.body_digest {
+            hasher.byte(kind::DIGEST);
+            hasher.bytes(digest);
+        } else if content.body.is_empty() || !self.write_canonical(&mut hasher, &content)? {
+            hasher.byte(kind::BYTES);
+            hasher.bytes(content.body);
+        }
+        Ok(Fingerprint::from_bytes(hasher.finish()))
+    }
+
+    /// Returns false, having written nothing, if the body has no canonical form.
+    fn write_canonical(
+        &self,
+        hasher: &mut Hasher,
+        content: &Content<'_>,
+    ) -> Result<bool, ContentError> {
+        let body = &content.body[..];
+        let content_type =
+            if content.always_json { b"application/json" } else { content.content_type() };
+        match Media::of(content_type) {
+            Media::Json if media::reads_as_utf8(content_type, body) => {
+                let parsed = json::parse(body, self.selection.root(), self.max_depth, |document| {
+                    hasher.byte(kind::JSON);
+                    document.write(hasher);
+                });
+                return Ok(self.unless_malformed(parsed)?.is_some());
+            }
+            Media::Form => {
+                hasher.byte(kind::FORM);
+                form::write(hasher, body);
+            }
+            Media::Multipart => {
+                let sections = media::boundary(content_type)
+                    .and_then(|boundary| multipart::sections(body, &boundary));
+                let Some(sections) = sections else { return Ok(false) };
+                hasher.byte(kind::MULTIPART);
+                hasher.list(sections);
+            }
+            Media::Grpc { .. } => {
+                hasher.byte(kind::GRPC);
+                self.write_messages(hasher, content)?;
+            }
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    fn write_messages(
+        &self,
+        hasher: &mut Hasher,
+        content: &Content<'_>,
+    ) -> Result<(), ContentError> {
+        let by_schema = self.protobuf_hasher(content);
+        let mut messages = self.messages(content);
+        while let Some(message) = messages.read()? {
+            match message {
+                Message::Plain(message) => match self.unless_malformed(by_schema(&message))? {
+                    Some(digest) => {
+                        hasher.byte(kind::PROTOBUF);
+                        hasher.bytes(&digest);
+                    }
+                    None => {
+                        hasher.byte(kind::BYTES);
+                        hasher.framed(message);
+                    }
+                },
+                Message::Opaque(message) => {
+                    hasher.byte(kind::COMPRESSED);
+                    hasher.framed(message);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Without a schema, no message has a canonical form.
+    #[cfg_attr(not(feature = "grpc"), expect(unused_variables))]
+    fn protobuf_hasher(&self, content: &Content<'_>) -> impl Fn(&[u8]) -> Result<[u8; 32], Stop> {
+        #[cfg(feature = "grpc")]
+        let input = self.descriptors.as_ref().and_then(|all| all.input(content));
+        move |message| {
+            #[cfg(feature = "grpc")]
+            if let Some(input) = input {
+                return super::protobuf::digest(input, message, self.max_depth);
+            }
+            Err(Stop::Malformed)
+        }
+    }
+
+    fn messages<'a>(&self, content: &Content<'a>) -> Messages<'a> {
+        Messages::new(content.body, content.grpc_encoding(), self.max_body_size)
+    }
+
+    fn unless_malformed<T>(&self, parsed: Result<T, Stop>) -> Result<Option<T>, ContentError> {
+        match parsed {
+            Ok(value) => Ok(Some(value)),
+            Err(Stop::Malformed) => Ok(None),
+            Err(Stop::TooDeep) => Err(ContentError::TooDeep { limit: self.max_depth }),
+        }
+    }
+
+    fn with_settings_digest(self) -> Self {
+        let mut hasher = Hasher::new();
+        hasher.byte(VERSION);
+        // Without this feature the layer sees only the part of the path that `nest` leaves.
+        hasher.byte(cfg!(feature = "axum").into());
+        self.selection.write_settings(&mut hasher);
+        hasher.list(&self.headers);
+        #[cfg(feature = "grpc")]
+        if let Some(descriptors) = &self.descriptors {
+            descriptors.write_settings(&mut hasher);
+        }
+        let [a, b, c, d, ..] = hasher.finish();
+        Self { settings: u32::from_be_bytes([a, b, c, d]), ..self }
+    }
+
+    pub(crate) fn raw(&self, content: Content<'_>) -> RawDigest {
+        RawDigest::new(&content, &self.headers)
+    }
+
+    /// A short digest of all that decides a fingerprint besides the request.
+    pub(crate) fn settings(&self) -> u32 {
+        self.settings
+    }
+
+    pub(crate) fn get_selection(&self) -> &Selection {
+        &self.selection
+    }
+
+    pub(crate) fn get_max_body_size(&self) -> usize {
+        self.max_body_size
+    }
+
+    #[cfg(feature = "grpc")]
+    pub(crate) fn get_descriptors(&self) -> Option<&Descriptors> {
+        self.descriptors.as_ref()
+    }
+
+    /// Reads the key at `pointer`, at any depth of nesting. The caller checks its text.
+    pub(crate) fn json_key(
+        &self,
+        body: &[u8],
+        pointer: &Pointer,
+    ) -> Result<Option<String>, KeyLookupError> {
+        Ok(json::key(body, pointer)?)
+    }
+
+    /// Reads the key in a field, which dots lead to through nested messages. The caller checks its
+    /// text.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn protobuf_key(
+        &self,
+        content: Content<'_>,
+        field: &str,
+    ) -> Result<Option<String>, KeyLookupError> {
+        match self.descriptors.as_ref().and_then(|all| all.input(&content)) {
+            Some(input) => super::protobuf::key(input, self.messages(&content), field),
+            None => Ok(None),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Applies a selection while parsing. What it leaves out is still parsed, and then taken back.
+
+use std::ptr;
+
+use super::{
+    Cursor, Node, Stop,
+    parser::{Fate, Parser},
+    tag,
+};
+
+/// Writes what `root` selects of a document, or more if that would be unsafe.
+pub(super) fn document(parser: &mut Parser<'_>, root: &Node, levels: usize) -> Result<(), Stop> {
+    let whole = |parser: &mut Parser<'_>| parser.document(|parser, at| parser.value(at, levels));
+    let mut covered = root.covered || !root.covers_below;
+    loop {
+        if covered && !root.excludes_below {
+            return whole(parser);
+        }
+        let mut walk = Walk::default();
+        parser.document(|parser, at| Ok(walk.value(parser, root, covered, at, levels)?.0))?;
+        if walk.ambiguous {
+            return whole(parser);
+        }
+        if covered || walk.found {
+            return Ok(());
+        }
+        // Or else all bodies that lack the covered pointers would be one request.
+        covered = true;
+    }
+}
+
+#[derive(Default)]
+struct Walk<'s> {
+    /// Whether anything covered was kept.
+    found: bool,
+    /// Whether a member on the way to a pointer came twice. Dropping one of the two for being
+    /// empty would hide that it overrides the other.
+    ambiguous: bool,
+    /// Each node at most once.
+    entered: Vec<&'s Node>,
+}
+
+impl<'s> Walk<'s> {
+    /// Writes the value at `node`. `covered` says whether it is within a covered pointer.
+    fn value(
+        &mut self,
+        parser: &mut Parser<'_>,
+        node: &'s Node,
+        covered: bool,
+        mut at: Cursor,
+        levels: usize,
+    ) -> Result<(Cursor, Fate), Stop> {
+        let has_index = || node.children.iter().any(|(token, _)| token.index.is_some());
+        match parser.peek(&mut at)? {
+            b'{' => self.object(parser, node, covered, at, levels),
+            b'[' if has_index() => self.array(parser, node, covered, at, levels),
+            b'n' if !covered => Ok((parser.value(at, levels)?, Fate::Dropped)),
+            // No pointer can enter this, yet the handler may read it: serde takes an array for a
+            // struct.
+            _ => {
+                self.found |= covered;
+                Ok((parser.value(at, levels)?, Fate::Kept))
+            }
+        }
+    }
+
+    fn object(
+        &mut self,
+        parser: &mut Parser<'_>,
+        node: &'s Node,
+        covered: bool,
+        at: Cursor,
+        levels: usize,
+    ) -> Result<(Cursor, Fate), Stop> {
+        let end = parser.object(at, levels, |parser, name, at, levels| {
+            let name = &parser.output[name];
+            if node.excluded_prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
+                return Ok((parser.value(at, levels)?, Fate::Dropped));
+            }
+            let child = node.children.iter().find(|(token, _)| token.name.as_bytes() == name);
+            self.child(parser, child.map(|(_, child)| child), covered, at, levels)
+        })?;
+        let is_empty = parser.output[at.written + 1] == tag::END;
+        Ok((end, if is_empty { Fate::Dropped } else { Fate::Kept }))
+    }
+
+    /// An element that is left out leaves a hole, so that the others keep their places.
+    fn array(
+        &mut self,
+        parser: &mut Parser<'_>,
+        node: &'s Node,
+        covered: bool,
+        at: Cursor,
+        levels: usize,
+    ) -> Result<(Cursor, Fate), Stop> {
+        let mut index = 0;
+        let mut kept_until = None;
+        let end = parser.array(at, levels, |parser, at, levels| {
+            let child = node.children.iter().find(|(token, _)| token.index == Some(index));
+            index += 1;
+            let before = parser.order.mark();
+            let (end, fate) =
+                self.child(parser, child.map(|(_, child)| child), covered, at, levels)?;
+            if fate == Fate::Kept {
+                kept_until = Some(end.written);
+                return Ok(end);
+            }
+            parser.order.rewind(before);
+            parser.output[at.written] = tag::HOLE;
+            Ok(Cursor { written: at.written + 1, ..end })
+        })?;
+        if covered {
+            self.found = true;
+            return Ok((end, Fate::Kept));
+        }
+        // Only elements are covered here, so the array's length does not count.
+        let Some(written) = kept_until else { return Ok((end, Fate::Dropped)) };
+        parser.output[written] = tag::END;
+        Ok((Cursor { written: written + 1, ..end }, Fate::Kept))
+    }
+
+    /// Writes a member's value or an element, at `node` if a pointer leads there.
+    fn child(
+        &mut self,
+        parser: &mut Parser<'_>,
+        node: Option<&'s Node>,
+        covered: bool,
+        at: Cursor,
+        levels: usize,
+    ) -> Result<(Cursor, Fate), Stop> {
+        let covered = covered || node.is_some_and(|node| node.covered);
+        let fate = match node {
+            Some(node) if node.excluded => Fate::Dropped,
+            Some(node) if (if covered { node.excludes_below } else { node.covers_below }) => {
+                if self.entered.iter().any(|entered| ptr::eq(*entered, node)) {
+                    self.ambiguous = true;
+                } else {
+                    self.entered.push(node);
+                }
+                return self.value(parser, node, covered, at, levels);
+            }
+            _ if covered => Fate::Kept,
+            _ => Fate::Dropped,
+        };
+        self.found |= fate == Fate::Kept;
+        Ok((parser.value(at, levels)?, fate))
+    }
+}

@@ -1,0 +1,95 @@
+//! What a `Content-Type` says about a body.
+
+use http::{HeaderMap, HeaderValue, header::CONTENT_TYPE};
+use mime::{Mime, Name};
+
+/// The kinds of body that are treated differently.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Media {
+    Json,
+    Form,
+    Multipart,
+    Grpc { protobuf: bool },
+    GrpcWeb,
+    EventStream,
+    Other,
+}
+
+impl Media {
+    /// Goes by the type and subtype alone, so no parameter, however odd, changes the answer.
+    pub(super) fn of(content_type: &[u8]) -> Self {
+        if content_type == b"application/json" {
+            return Self::Json;
+        }
+        let (essence, _) = split(content_type);
+        let is = |name: &str| essence.eq_ignore_ascii_case(name.as_bytes());
+        let part_is = |part: Option<&[u8]>, text: &str| {
+            part.is_some_and(|part| part.eq_ignore_ascii_case(text.as_bytes()))
+        };
+        let starts = |prefix: &str| part_is(essence.get(..prefix.len()), prefix);
+        let ends = |suffix: &str| part_is(essence.rchunks(suffix.len()).next(), suffix);
+
+        if is("application/grpc") || is("application/grpc+proto") {
+            Self::Grpc { protobuf: true }
+        } else if starts("application/grpc+") {
+            Self::Grpc { protobuf: false }
+        } else if starts("application/grpc-web") {
+            Self::GrpcWeb
+        } else if is("application/json") || ends("+json") {
+            Self::Json
+        } else if is("application/x-www-form-urlencoded") {
+            Self::Form
+        } else if starts("multipart/") {
+            Self::Multipart
+        } else if is("text/event-stream") {
+            Self::EventStream
+        } else {
+            Self::Other
+        }
+    }
+
+    fn in_headers(headers: &HeaderMap) -> Self {
+        Self::of(headers.get(CONTENT_TYPE).map_or(&[], HeaderValue::as_bytes))
+    }
+}
+
+/// Whether the content type is `application/grpc` or `application/grpc+…`.
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    matches!(Media::in_headers(headers), Media::Grpc { .. })
+}
+
+/// Whether the content type starts with `application/grpc-web`.
+pub(crate) fn is_grpc_web(headers: &HeaderMap) -> bool {
+    Media::in_headers(headers) == Media::GrpcWeb
+}
+
+/// Whether the content type is `text/event-stream`.
+pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {
+    Media::in_headers(headers) == Media::EventStream
+}
+
+/// Whether `body` means what it would in UTF-8: it is ASCII, or no other charset is declared.
+pub(super) fn reads_as_utf8(content_type: &[u8], body: &[u8]) -> bool {
+    let (_, parameters) = split(content_type);
+    parameters.is_empty()
+        || parameters.eq_ignore_ascii_case(b"charset=utf-8")
+        || body.is_ascii()
+        || parameter(parameters, mime::CHARSET).is_none_or(|charset| {
+            charset.eq_ignore_ascii_case("utf-8") || charset.eq_ignore_ascii_case("utf8")
+        })
+}
+
+pub(super) fn boundary(content_type: &[u8]) -> Option<String> {
+    parameter(split(content_type).1, mime::BOUNDARY)
+}
+
+fn split(content_type: &[u8]) -> (&[u8], &[u8]) {
+    let mut halves = content_type.splitn(2, |&byte| byte == b';').map(<[u8]>::trim_ascii);
+    (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
+}
+
+/// `mime` gets the parameters alone, as it refuses the space that HTTP allows before the first `;`.
+fn parameter(parameters: &[u8], name: Name<'_>) -> Option<String> {
+    let mime: Mime = format!("a/b;{}", str::from_utf8(parameters).ok()?).parse().ok()?;
+    mime.get_param(name).map(|value| value.as_str().to_owned())
+}

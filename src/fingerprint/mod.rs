@@ -1,0 +1,61 @@
+//! Telling a retry from another request under the same key.
+//!
+//! A [`Fingerprint`] is the SHA-256 of a request's endpoint and of its body in a canonical form, so
+//! a request that is spelled another way keeps its fingerprint and one with another value does not.
+//!
+//! | Content | Makes no difference | Always differs |
+//! |---|---|---|
+//! | JSON | member order, whitespace, a BOM, escapes, `1` / `1.0` / `1e0` | unequal decimals, array order, `1` / `"1"`, `null` / absent |
+//! | Form and query | order of different names, `+` / `%20`, spelling of escapes | order of one name's values, `a` / `a=` |
+//! | Multipart | the boundary | the parts' headers, bytes and order |
+//! | gRPC | gzip; with descriptors, field order, map-entry order and packing | any value, unknown fields included |
+//! | Anything else, or malformed | nothing | any byte |
+//!
+//! ```
+//! use bytes::Bytes;
+//! use tower_idempotency::fingerprint::{Content, Fingerprinter};
+//!
+//! let fingerprinter = Fingerprinter::new();
+//! let of = |body: &'static str| {
+//!     fingerprinter.fingerprint(Content::new("POST", "/charges", &Bytes::from(body)).json())
+//! };
+//!
+//! let first = of(r#"{"amount":100,"currency":"eur"}"#)?;
+//! assert_eq!(first, of(r#"{ "currency": "eur", "amount": 1e2 }"#)?);
+//! assert_ne!(first, of(r#"{"amount":101,"currency":"eur"}"#)?);
+//! # Ok::<(), tower_idempotency::fingerprint::ContentError>(())
+//! ```
+
+mod content;
+mod digest;
+mod error;
+mod fingerprinter;
+mod form;
+mod grpc;
+mod hasher;
+mod json;
+mod media;
+mod multipart;
+mod pointer;
+#[cfg(feature = "grpc")]
+mod protobuf;
+mod raw;
+mod selection;
+
+#[cfg(feature = "grpc")]
+pub use self::protobuf::{Descriptors, InvalidDescriptors};
+pub use self::{
+    content::Content,
+    digest::{Fingerprint, InvalidFingerprint},
+    error::ContentError,
+    fingerprinter::Fingerprinter,
+    pointer::InvalidPointer,
+    selection::Selection,
+};
+pub(crate) use self::{
+    error::KeyLookupError,
+    grpc::inflate_grpc,
+    media::{is_event_stream, is_grpc, is_grpc_web},
+    pointer::Pointer,
+    raw::RawDigest,
+};
