@@ -3,16 +3,38 @@
 //! A [`Store`] is a versioned register with no policy in it: it never looks into the bytes that it
 //! holds, and every rule about what may run lives above it.
 
+#[cfg(feature = "conformance")]
+pub mod conformance;
+#[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
+mod durable;
 mod entry;
 mod error;
 mod listing;
 mod memory;
+#[cfg(feature = "postgres")]
+pub(crate) mod postgres;
 pub(crate) mod reclaimer;
+#[cfg(feature = "redis")]
+mod redis_store;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod sql;
+#[cfg(feature = "sqlite")]
+mod sqlite;
 
 use std::sync::Arc;
 
 pub use async_trait::async_trait;
+#[cfg(feature = "redis")]
+pub use redis;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub use sqlx;
 
+#[cfg(feature = "postgres")]
+pub use self::postgres::PostgresStore;
+#[cfg(feature = "redis")]
+pub use self::redis_store::RedisStore;
+#[cfg(feature = "sqlite")]
+pub use self::sqlite::SqliteStore;
 pub use self::{
     entry::{Entry, Version, Write, Written},
     error::StoreError,

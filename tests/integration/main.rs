@@ -1,1 +1,4 @@
 //! The one integration test binary: a module per behaviour.
+
+mod servers;
+mod stores;
