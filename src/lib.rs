@@ -1,19 +1,88 @@
-//! Idempotency keys for any tower service.
+//! Safe retries for axum, tonic and any other tower service.
+//!
+//! A client names each operation with an idempotency key. With [`IdempotencyLayer`], a repeated
+//! request gets the stored response, a racing duplicate is braked, and a key reused for other content
+//! is refused. An effect whose outcome is unknown is **never run again unless someone who knows has
+//! said that it did not happen**: the handler, a [`Reconciler`] or an [operator].
+//!
+//! ```
+//! use axum::{Router, routing::post};
+//! use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
+//!
+//! #[derive(Clone)]
+//! struct Account(u64);
+//!
+//! let scope = Scope::extension(|account: &Account| account.0);
+//! let app: Router = Router::new()
+//!     .route("/charges", post(async || "charged"))
+//!     .layer(IdempotencyLayer::new(MemoryStore::new(), scope));
+//! // Add the layer that authenticates, and inserts `Account`, after this one: that is, outside it.
+//! ```
+//!
+//! **A replay skips everything inside the layer**, authenticating extractors and interceptors too.
+//! Authenticate outside it, and take the [`Scope`] from the result.
+//!
+//! # Where to look
+//!
+//! | To | See |
+//! |---|---|
+//! | Protect routes or gRPC methods | [`IdempotencyLayer`], [`Scope`], [`KeySource`], [`Dialect`] |
+//! | Share records between replicas, and keep them over restarts | [`store`] |
+//! | Say what a handler did, or call a provider from it | [`Effect`], [`Attempt`] |
+//! | Settle unknown outcomes | [`Reconciler`], [`Engine::sweep`], [`operator`] |
+//! | Consume a queue | [`job`] |
+//! | Choose what counts as the same request | [`fingerprint`] |
+//! | Read the rules themselves | [`decision`] |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `axum` (default) | The full path under `Router::nest`, extractors, and [`Effect`] as a response part |
+//! | `redis`, `postgres`, `sqlite` | That store; `postgres` also brings the transactional mode |
+//! | `grpc` | Fingerprints, keys and streams from protobuf descriptors. Plain gRPC needs no feature |
+//! | `admin` | The operator API as axum routes |
+//! | `client` | A client layer that retries with one key |
+//! | `metrics` | Counters, histograms and gauges through the `metrics` crate |
+//! | `conformance` | The test suite for a store of your own |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-#[allow(dead_code, unused_imports)]
+#[cfg(feature = "admin")]
+pub mod admin;
+pub mod decision;
+mod engine;
 pub mod fingerprint;
+pub mod headers;
 mod key;
+pub mod layer;
+mod rejection;
 pub mod store;
+mod wire;
 
+#[cfg(feature = "postgres")]
+pub use self::engine::{Transaction, TransactionUnavailable};
 #[cfg(feature = "postgres")]
 pub use self::store::PostgresStore;
 #[cfg(feature = "redis")]
 pub use self::store::RedisStore;
 #[cfg(feature = "sqlite")]
 pub use self::store::SqliteStore;
+#[doc(inline)]
 pub use self::{
+    engine::{
+        Attempt, Doubt, Effect, Engine, NoteError, Reconciler, Record, Reply, Resolution, job,
+        operator,
+    },
     key::InvalidName,
+    layer::{BodyDigest, Dialect, IdempotencyLayer, KeySource, Scope},
+    rejection::{Code, Rejection},
     store::{MemoryStore, Store},
 };
+
+/// Has the snippets of the README and the manual compiled as doctests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
+}

@@ -1,0 +1,119 @@
+//! The wording of the engine's rejections. Each says whether anything ran and what to do next.
+
+use std::{fmt, time::Duration};
+
+use serde_json::json;
+
+use super::{Record, record::rfc3339, telemetry};
+use crate::{
+    decision::{Decision, Reason},
+    fingerprint::{Fingerprint, Fingerprinter},
+    rejection::{Code, Rejection},
+    store::{RecordId, StoreError},
+};
+
+pub(super) fn key_reused(
+    submitted: Fingerprint,
+    record: &Record,
+    fingerprinter: &Fingerprinter,
+) -> Rejection {
+    let [covers, excludes, ignores] = fingerprinter.get_selection().published();
+    #[cfg(feature = "grpc")]
+    let excludes =
+        [excludes, fingerprinter.get_descriptors().map(|d| d.excluded()).unwrap_or_default()]
+            .concat();
+    let remedy = json!({
+        "to_record_this_request":
+            "If this is another operation than the recorded one, send it with a new key.",
+        "to_replay_the_recorded_response":
+            "Send the original request again, to the same endpoint and with this key.",
+    });
+    let rejection = Rejection::new(
+        Code::KeyReused,
+        "This request did not run, because its idempotency key was already used for a request with \
+         other content or another endpoint. Send the original request to get its response, or use a \
+         new key for a new operation.",
+    )
+    .with_detail("submitted_request_fingerprint", submitted.to_string())
+    .with_detail("recorded_request_fingerprint", record.fingerprint().to_string())
+    .with_detail("existing_recorded_at", rfc3339(record.recorded_at()))
+    .with_detail("fingerprint_covers", covers)
+    .with_detail("fingerprint_excludes", excludes)
+    .with_detail("fingerprint_ignores", ignores)
+    .with_detail("remedy", remedy);
+    with_resource(rejection, record)
+}
+
+pub(super) fn fingerprint_changed(record: &Record) -> Rejection {
+    let rejection = Rejection::new(
+        Code::FingerprintChanged,
+        "This request did not run. Its idempotency key was used before the server changed how it \
+         compares requests, so it cannot tell whether this is the same one, and that one may have \
+         had its effect. Send the original request byte for byte, or look its outcome up before you \
+         use a new key.",
+    );
+    with_resource(
+        rejection.with_detail("existing_recorded_at", rfc3339(record.recorded_at())),
+        record,
+    )
+}
+
+pub(super) fn brake(decision: Decision) -> Rejection {
+    let (code, cause) = match decision.reason() {
+        Reason::FailureLimit => {
+            (Code::LimitReached, "its key has failed too often and is cooling down")
+        }
+        Reason::BudgetSpent => {
+            (Code::LimitReached, "too many recent requests in its scope have failed")
+        }
+        _ => return in_flight(),
+    };
+    Rejection::not_now(code, cause).with_retry_after(decision.retry_after())
+}
+
+pub(super) fn in_flight() -> Rejection {
+    Rejection::not_now(Code::InFlight, "another request with its idempotency key is still running")
+}
+
+/// `retry_after` is when a reconciler may know more; `None` if there is none.
+pub(super) fn reconcile_required(retry_after: Option<Duration>) -> Rejection {
+    let next = match retry_after {
+        Some(_) => "Retry with the same key to learn the outcome",
+        None => "Ask the service's operator to settle it",
+    };
+    let message = format!(
+        "An attempt with this idempotency key may have had its effect, and it will not run again \
+         until that is known. {next}; a new key could repeat the effect."
+    );
+    Rejection::new(Code::ReconcileRequired, message).with_retry_after(retry_after)
+}
+
+pub(crate) fn not_stored(record: &Record, cause: impl fmt::Display) -> Rejection {
+    let message = format!(
+        "This operation already ran and was not run again. Its response cannot be replayed, because \
+         {cause}. Look its result up; a new key would repeat the effect."
+    );
+    with_resource(Rejection::new(Code::ResponseNotStored, message), record)
+}
+
+/// The driver's error is logged, and kept from clients: it can name hosts and tables.
+pub(super) fn store_unavailable(error: &StoreError) -> Rejection {
+    let state = if error.is_full() { "full" } else { "unavailable" };
+    Rejection::not_now(Code::StoreUnavailable, format_args!("the idempotency store is {state}"))
+}
+
+pub(crate) fn unreadable(id: &RecordId, cause: impl fmt::Display) -> Rejection {
+    telemetry::unreadable(id, cause);
+    Rejection::not_now(Code::StoreUnavailable, "the record of its idempotency key is unreadable")
+}
+
+pub(super) fn overloaded() -> Rejection {
+    Rejection::not_now(Code::Overloaded, "the server has too many operations in progress")
+}
+
+fn with_resource(rejection: Rejection, record: &Record) -> Rejection {
+    match record.resource_id() {
+        Some(id) => rejection.with_detail("existing_resource_id", id),
+        None => rejection,
+    }
+}

@@ -1,0 +1,43 @@
+//! Why an operator's call was refused.
+
+use super::Unreadable;
+use crate::{key::InvalidName, store::StoreError};
+
+/// An operator's call that failed. Only [`Store`](Self::Store) may have changed anything.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum OperatorError {
+    /// No record can have that scope or key.
+    #[error(transparent)]
+    InvalidName(#[from] InvalidName),
+    /// The cursor is not from an earlier page.
+    #[error("the cursor is not one that a listing gave out")]
+    InvalidCursor,
+    /// The reply does not suit the record, such as an HTTP response for a job.
+    #[error(transparent)]
+    WrongReply(Box<dyn std::error::Error + Send + Sync>),
+    /// The key has no record.
+    #[error("that key has no record")]
+    NotFound,
+    /// The record is no longer at that version.
+    #[error("the record has changed since that version; look at it again")]
+    Changed,
+    /// Only an unconfirmed record can be resolved.
+    #[error("the record is not unconfirmed, so there is nothing to resolve")]
+    NotUnconfirmed,
+    /// An attempt is running under a live lease.
+    #[error("the record is in flight; wait until its attempt ends or its lease lapses")]
+    InFlight,
+    /// The record cannot be decoded.
+    #[error(transparent)]
+    Unreadable(#[from] Unreadable),
+    /// The store failed.
+    #[error(transparent)]
+    Store(StoreError),
+}
+
+impl From<StoreError> for OperatorError {
+    fn from(error: StoreError) -> Self {
+        if error.is_invalid_cursor() { Self::InvalidCursor } else { Self::Store(error) }
+    }
+}

@@ -1,0 +1,183 @@
+//! Paging through records.
+
+use std::num::NonZeroUsize;
+
+use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
+use sha2::{Digest, Sha256};
+
+use super::{Operator, OperatorError, State};
+use crate::{
+    engine::Record,
+    store::{Entry, Query, RecordId, Version},
+    wire::Malformed,
+};
+
+/// A listing gives up filling its page after this many store calls, and returns it short.
+const MAX_CALLS: usize = 64;
+
+/// Which records [`Operator::records`] lists. By default all, 100 to a page.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Filter {
+    scope: Option<String>,
+    state: Option<State>,
+    limit: usize,
+    cursor: Option<String>,
+}
+
+impl Filter {
+    /// The first page of all records.
+    pub fn new() -> Self {
+        Self { scope: None, state: None, limit: 100, cursor: None }
+    }
+
+    /// Only this scope's records.
+    pub fn scope(mut self, scope: impl Into<String>) -> Self {
+        self.scope = Some(scope.into());
+        self
+    }
+
+    /// Only records in this state. In-flight and unconfirmed ones are found by an index.
+    pub fn state(mut self, state: State) -> Self {
+        self.state = Some(state);
+        self
+    }
+
+    /// At most this many records to a page.
+    ///
+    /// # Panics
+    ///
+    /// If `limit` is zero.
+    #[track_caller]
+    pub fn limit(mut self, limit: usize) -> Self {
+        assert!(limit > 0, "the page limit must not be zero");
+        self.limit = limit;
+        self
+    }
+
+    /// Continues from [`Listing::next`] of a page with the same scope and state.
+    pub fn cursor(mut self, cursor: impl Into<String>) -> Self {
+        self.cursor = Some(cursor.into());
+        self
+    }
+
+    /// A store would take a mangled cursor, or another listing's, for some other place and skip
+    /// records. The check digits turn that into an error.
+    fn check_digits(&self, position: &[u8]) -> [u8; 4] {
+        let state = self.state.map_or(0, |state| state as u8 + 1);
+        let digest = Sha256::new()
+            .chain_update(self.scope.as_deref().unwrap_or("\u{1}"))
+            .chain_update([0, state])
+            .chain_update(position)
+            .finalize();
+        std::array::from_fn(|i| digest[i])
+    }
+
+    fn cursor_at(&self, position: &[u8]) -> String {
+        BASE64_URL_SAFE_NO_PAD.encode([&self.check_digits(position), position].concat())
+    }
+
+    fn position_of(&self, cursor: &str) -> Option<Vec<u8>> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?;
+        let (digits, position) = bytes.split_first_chunk()?;
+        (*digits == self.check_digits(position)).then(|| position.to_vec())
+    }
+}
+
+impl Default for Filter {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// One page of records, in no particular order. It may be short and still not be the last.
+#[derive(Clone, Debug)]
+pub struct Listing {
+    records: Vec<Record>,
+    unreadable: Vec<Unreadable>,
+    next: Option<String>,
+}
+
+impl Listing {
+    /// The records that match.
+    pub fn records(&self) -> &[Record] {
+        &self.records
+    }
+
+    /// The records that were met on this page and could not be decoded.
+    pub fn unreadable(&self) -> &[Unreadable] {
+        &self.unreadable
+    }
+
+    /// The cursor of the next page, or `None` on the last.
+    pub fn next(&self) -> Option<&str> {
+        self.next.as_deref()
+    }
+}
+
+/// A record that cannot be decoded. Requests with its key are refused until it is forgotten.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the record at version {version} is unreadable: {cause}")]
+pub struct Unreadable {
+    id: RecordId,
+    version: Version,
+    cause: Malformed,
+}
+
+impl Unreadable {
+    pub(super) fn check(id: &RecordId, entry: Entry) -> Result<Option<Record>, Self> {
+        let version = entry.version();
+        Record::decode(id, entry).map_err(|cause| Self { id: id.clone(), version, cause })
+    }
+
+    /// The record's scope.
+    pub fn scope(&self) -> &str {
+        self.id.scope()
+    }
+
+    /// The record's key.
+    pub fn key(&self) -> &str {
+        self.id.key()
+    }
+
+    /// The version to give to [`Operator::forget`].
+    pub fn version(&self) -> Version {
+        self.version
+    }
+}
+
+impl Operator {
+    /// One page of the records that match `filter`.
+    pub async fn records(&self, filter: Filter) -> Result<Listing, OperatorError> {
+        let engine = &self.0;
+        let unsettled_only = matches!(filter.state, Some(State::InFlight | State::Unconfirmed));
+        let position = filter.cursor.as_ref().map(|cursor| filter.position_of(cursor));
+        let mut position = position.map(|p| p.ok_or(OperatorError::InvalidCursor)).transpose()?;
+        let (mut records, mut unreadable) = (Vec::new(), Vec::new());
+        for _ in 0..MAX_CALLS {
+            let room = filter.limit.saturating_sub(records.len() + unreadable.len());
+            let Some(room) = NonZeroUsize::new(room) else { break };
+            let query = Query::new(&engine.settings().namespace, filter.scope.as_deref(), room)?
+                .with_unsettled_only(unsettled_only)
+                .with_cursor(position);
+            let page = engine.call("list", engine.0.store.list(&query)).await?;
+            for (id, entry) in page.entries {
+                match Unreadable::check(&id, entry) {
+                    Ok(record) => records.extend(
+                        record.filter(|r| filter.state.is_none_or(|state| r.state() == state)),
+                    ),
+                    Err(error) => unreadable.push(error),
+                }
+            }
+            position = page.next;
+            if position.is_none() {
+                break;
+            }
+        }
+        Ok(Listing {
+            records,
+            unreadable,
+            next: position.map(|position| filter.cursor_at(&position)),
+        })
+    }
+}

@@ -1,0 +1,169 @@
+//! Looking at records, and settling by hand those that no reconciler can.
+//!
+//! Nothing here shows a stored response, touches a live claim, or changes a record that is no longer
+//! at the version that the operator saw.
+
+mod error;
+mod listing;
+
+use std::num::NonZeroUsize;
+
+pub use self::{
+    error::OperatorError,
+    listing::{Filter, Listing, Unreadable},
+};
+pub use super::record::State;
+use super::{Engine, Record, Resolution};
+use crate::store::{Entry, Query, RecordId, Version, Written};
+
+const ERASE_PAGE: NonZeroUsize = NonZeroUsize::new(500).unwrap();
+
+/// The operator API over one engine's store and namespace.
+///
+/// In a single-tenant application the scope is the empty string.
+///
+/// ```
+/// use tower_idempotency::{
+///     Engine, MemoryStore, Resolution,
+///     operator::{Filter, State},
+/// };
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), tower_idempotency::operator::OperatorError> {
+/// let operator = Engine::new(MemoryStore::new()).operator();
+/// let unknown = operator.records(Filter::new().scope("acme").state(State::Unconfirmed)).await?;
+/// for record in unknown.records() {
+///     // Only once the provider has confirmed that it has no such charge:
+///     operator.resolve("acme", record.key(), record.version(), Resolution::NotApplied).await?;
+/// }
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Operator(Engine);
+
+/// What [`Operator::erase_scope`] did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Erased {
+    /// How many records were removed.
+    pub removed: u64,
+    /// How many were left, because they were in flight or changed meanwhile. Erase again for those.
+    pub kept: u64,
+}
+
+impl Engine {
+    /// The operator API. Records that it settles get this engine's retention.
+    pub fn operator(&self) -> Operator {
+        Operator(self.clone())
+    }
+}
+
+impl Operator {
+    /// The record of one key, if it has one.
+    pub async fn record(&self, scope: &str, key: &str) -> Result<Option<Record>, OperatorError> {
+        let id = self.0.id(scope, key)?;
+        let Some(entry) = self.0.read(&id).await? else { return Ok(None) };
+        Ok(Unreadable::check(&id, entry)?)
+    }
+
+    /// Settles an unconfirmed record, if it is still at `version`.
+    ///
+    /// The quiet period does not apply: the operator vouches that no call can still land.
+    pub async fn resolve(
+        &self,
+        scope: &str,
+        key: &str,
+        version: Version,
+        resolution: Resolution,
+    ) -> Result<(), OperatorError> {
+        let record = self.record(scope, key).await?.ok_or(OperatorError::NotFound)?;
+        if record.version() != version {
+            return Err(OperatorError::Changed);
+        }
+        if record.state() != State::Unconfirmed {
+            return Err(OperatorError::NotUnconfirmed);
+        }
+        let settled =
+            resolution.settle(&record).map_err(|e| OperatorError::WrongReply(e.into()))?;
+        let Some(data) = settled else { return Ok(()) };
+        self.0.write_resolution(&record, &data).await?.map_err(|_| OperatorError::Changed)?;
+        Ok(())
+    }
+
+    /// Frees one key, if its record is still at `version`. **A retry then runs again.**
+    ///
+    /// This is also the way out of an unreadable record.
+    pub async fn forget(
+        &self,
+        scope: &str,
+        key: &str,
+        version: Version,
+    ) -> Result<(), OperatorError> {
+        let id = self.0.id(scope, key)?;
+        let entry = self.0.read(&id).await?.ok_or(OperatorError::NotFound)?;
+        match self.standing(&id, &entry) {
+            Standing::Tombstone => return Err(OperatorError::NotFound),
+            _ if entry.version() != version => return Err(OperatorError::Changed),
+            Standing::Live => return Err(OperatorError::InFlight),
+            Standing::Idle => {}
+        }
+        let tombstone = self.0.tombstone(Version::fresh());
+        let Written::Applied = self.0.put(&id, Some(version), &tombstone).await? else {
+            return Err(OperatorError::Changed);
+        };
+        tracing::info!(?id, "an operator freed a key");
+        Ok(())
+    }
+
+    /// Removes all of a scope's records but its live claims, as when a tenant is deleted. **Retries
+    /// of those keys then run again**, the unconfirmed ones too.
+    pub async fn erase_scope(&self, scope: &str) -> Result<Erased, OperatorError> {
+        let store = &self.0.0.store;
+        let mut query = Query::new(&self.0.settings().namespace, Some(scope), ERASE_PAGE)?;
+        let mut erased = Erased::default();
+        loop {
+            let page = self.0.call("list", store.list(&query)).await?;
+            for (id, entry) in page.entries {
+                match self.standing(&id, &entry) {
+                    // It holds only the key, expires by itself, and still fences a late claim.
+                    Standing::Tombstone => {}
+                    Standing::Live => erased.kept += 1,
+                    Standing::Idle => {
+                        match self.0.call("remove", store.remove(&id, entry.version())).await? {
+                            Written::Applied | Written::Mismatch(None) => erased.removed += 1,
+                            _ => erased.kept += 1,
+                        }
+                    }
+                }
+            }
+            let Some(cursor) = page.next else { break };
+            query = query.with_cursor(Some(cursor));
+        }
+        tracing::info!(scope, erased.removed, erased.kept, "an operator erased a scope");
+        Ok(erased)
+    }
+
+    /// Reclaims the space of expired records now, in every namespace, and returns how many went. It
+    /// takes as long as it needs.
+    pub async fn purge(&self) -> Result<u64, OperatorError> {
+        Ok(self.0.0.store.purge().await?)
+    }
+
+    fn standing(&self, id: &RecordId, entry: &Entry) -> Standing {
+        let is_live = match Record::decode(id, entry.clone()) {
+            Ok(None) => return Standing::Tombstone,
+            Ok(Some(record)) => record.state() == State::InFlight,
+            // It may be the claim of a replica that writes a later format.
+            Err(_) => entry.is_unsettled() && entry.age() < self.0.settings().lease,
+        };
+        if is_live { Standing::Live } else { Standing::Idle }
+    }
+}
+
+/// Whether an entry is an operator's to remove.
+enum Standing {
+    Tombstone,
+    Live,
+    Idle,
+}

@@ -1,0 +1,149 @@
+//! What a record holds.
+
+use std::{fmt, time::Duration};
+
+use bytes::Bytes;
+
+use crate::{
+    fingerprint::{Fingerprint, RawDigest},
+    store::Version,
+};
+
+/// The part of a record that the store sees as opaque bytes.
+#[derive(Clone, Debug)]
+pub(crate) struct Data {
+    pub(crate) phase: Phase,
+    /// That of the first attempt, so that derived keys outlast a change of settings.
+    pub(crate) request: Request,
+    /// When the key was first claimed, in milliseconds since the Unix epoch. It decides nothing, so
+    /// the claiming process's clock will do.
+    pub(crate) recorded_at: u64,
+    pub(crate) attempts: u32,
+    /// How many attempts are confirmed to have failed with no effect.
+    pub(crate) failures: u32,
+    pub(crate) reconciler: Option<String>,
+    /// The note and the resource id are the latest attempt's.
+    pub(crate) note: Option<String>,
+    pub(crate) resource_id: Option<String>,
+    /// Fields that a later release wrote, which every rewrite keeps.
+    pub(crate) unknown_fields: Vec<u8>,
+}
+
+/// What is kept of a request: never its body, its query or its headers.
+#[derive(Clone, Debug)]
+pub(crate) struct Request {
+    pub(crate) protocol: Protocol,
+    /// The method, a space and the path.
+    pub(crate) endpoint: String,
+    pub(crate) fingerprint: Fingerprint,
+    /// `None` where the fingerprint was precomputed.
+    pub(crate) raw: Option<RawDigest>,
+    /// A digest of the settings that the fingerprint was taken under.
+    pub(crate) settings: u32,
+}
+
+/// How an operation was asked for, which says how its reply is encoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Protocol {
+    Http,
+    Grpc,
+    Job,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// The lease runs from the entry's write time. The owner's id is the version of its claim.
+    InFlight {
+        owner: Version,
+        lease: Duration,
+    },
+    /// Holds the encoded reply.
+    Committed(Bytes),
+    Unconfirmed(Doubt),
+    /// The latest attempt failed with no effect, at the entry's write time.
+    Failed,
+    /// The latest attempt was refused or never started. Without earlier failures the key is free,
+    /// and the record is written as a tombstone.
+    Released,
+}
+
+/// Why nobody knows whether an attempt had its effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Doubt {
+    /// The owner stopped renewing its lease: it crashed, froze or lost the store.
+    LeaseLapsed,
+    /// The handler returned an error, or a status that leaves the effect open.
+    HandlerFailed,
+    /// The handler panicked.
+    Panicked,
+    /// The handler was stopped at the run-time limit.
+    TimedOut,
+    /// The response's body failed, or was dropped while it streamed.
+    ResponseBroken,
+    /// The handler saved a note, so work had begun, and then gave a status that means no effect.
+    WorkHadBegun,
+    /// A later release of this crate recorded a cause that this one does not know.
+    Other,
+}
+
+impl Doubt {
+    /// The name in JSON and logs, such as `lease_lapsed`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::LeaseLapsed => "lease_lapsed",
+            Self::HandlerFailed => "handler_failed",
+            Self::Panicked => "panicked",
+            Self::TimedOut => "timed_out",
+            Self::ResponseBroken => "response_broken",
+            Self::WorkHadBegun => "work_had_begun",
+            Self::Other => "other",
+        }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Http => "an HTTP response",
+            Self::Grpc => "a gRPC response",
+            Self::Job => "a job's value",
+        })
+    }
+}
+
+impl Data {
+    /// Notes that the latest attempt is confirmed to have had no effect.
+    pub(crate) fn fail(&mut self) {
+        self.phase = Phase::Failed;
+        self.failures = self.failures.saturating_add(1);
+        self.resource_id = None;
+    }
+
+    pub(crate) fn is_free(&self) -> bool {
+        self.phase == Phase::Released && self.failures == 0
+    }
+}
+
+impl Request {
+    pub(crate) fn method_and_path(&self) -> (&str, &str) {
+        self.endpoint.split_once(' ').unwrap_or((&self.endpoint, ""))
+    }
+
+    /// Whether `raw` is the digest of this very request, byte for byte.
+    pub(crate) fn is_identical(&self, raw: Option<&RawDigest>) -> bool {
+        raw.zip(self.raw.as_ref()).is_some_and(|(raw, recorded)| raw.matches(recorded))
+    }
+
+    /// Whether the two could be one request, fingerprinted before and after a deploy.
+    ///
+    /// Routes may differ in their settings, and a key on another route is a plain conflict. One path
+    /// may still end in the other, because the `axum` feature decides whether a prefix is seen.
+    pub(crate) fn may_differ_by_settings(&self, other: &Self) -> bool {
+        let ((method, path), (other_method, other_path)) =
+            (self.method_and_path(), other.method_and_path());
+        self.settings != other.settings
+            && method == other_method
+            && (path.ends_with(other_path) || other_path.ends_with(path))
+    }
+}

@@ -1,0 +1,194 @@
+//! The record of one key.
+
+pub(super) mod codec;
+mod data;
+
+use std::time::{Duration, SystemTime};
+
+pub use self::data::Doubt;
+pub(crate) use self::data::{Data, Phase, Protocol, Request};
+use super::derived_key::derived_key;
+use crate::{
+    decision::{Evidence, Reason, decide},
+    fingerprint::Fingerprint,
+    store::{Entry, RecordId, Version},
+    wire::Malformed,
+};
+
+/// The last second of the year 9999, past which RFC 3339 has no spelling.
+const LAST_DATE: Duration = Duration::from_secs(253_402_300_799);
+
+/// What is known about one key, as a [`Reconciler`](crate::Reconciler) or an operator sees it.
+///
+/// It is a reading at one moment, and gives no access to the stored response.
+#[derive(Clone)]
+pub struct Record {
+    pub(super) id: RecordId,
+    pub(super) entry: Entry,
+    pub(super) data: Data,
+}
+
+/// Where an operation stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// An attempt is running under a live lease.
+    InFlight,
+    /// The effect happened, and retries are replayed.
+    Committed,
+    /// Nobody knows whether the effect happened. This includes a lapsed lease.
+    Unconfirmed,
+    /// No attempt had an effect, and the same request may run again.
+    Failed,
+}
+
+impl Record {
+    /// Reads an entry, or gives `None` for a tombstone.
+    pub(super) fn decode(id: &RecordId, entry: Entry) -> Result<Option<Self>, Malformed> {
+        Ok(codec::decode(entry.bytes())?.map(|data| Self { id: id.clone(), entry, data }))
+    }
+
+    /// Adds this record to `evidence`. Its times are judged on the store's clock.
+    pub(super) fn testify(&self, evidence: Evidence) -> Evidence {
+        let (recorded, age) = (self.fingerprint(), self.entry.age());
+        match self.data.phase {
+            Phase::InFlight { lease, .. } => {
+                evidence.in_flight(recorded, lease.saturating_sub(age))
+            }
+            Phase::Committed(_) => evidence.committed(recorded),
+            Phase::Unconfirmed(_) => evidence.unconfirmed(recorded),
+            Phase::Failed => evidence.failed(recorded, self.data.failures, age),
+            // An attempt was let in since the last failure, so its cool-down is over.
+            Phase::Released => evidence.failed(recorded, self.data.failures, Duration::MAX),
+        }
+    }
+
+    pub(crate) fn id(&self) -> &RecordId {
+        &self.id
+    }
+
+    pub(crate) fn protocol(&self) -> Protocol {
+        self.data.request.protocol
+    }
+
+    /// Where the operation stands.
+    pub fn state(&self) -> State {
+        match decide(&self.testify(Evidence::new(self.fingerprint()))).reason() {
+            Reason::InFlight => State::InFlight,
+            Reason::Committed => State::Committed,
+            Reason::EffectUnconfirmed | Reason::LeaseLapsed => State::Unconfirmed,
+            _ => State::Failed,
+        }
+    }
+
+    /// The scope; empty in a single-tenant application.
+    pub fn scope(&self) -> &str {
+        self.id.scope()
+    }
+
+    /// The idempotency key.
+    pub fn key(&self) -> &str {
+        self.id.key()
+    }
+
+    /// What [`Attempt::derived_key`](crate::Attempt::derived_key) gave the handler for `label`.
+    pub fn derived_key(&self, label: &str) -> String {
+        derived_key(&self.id, self.fingerprint(), label)
+    }
+
+    /// The version of this reading, which an operator's change must name.
+    pub fn version(&self) -> Version {
+        self.entry.version()
+    }
+
+    /// The content that the key is bound to.
+    pub fn fingerprint(&self) -> Fingerprint {
+        self.data.request.fingerprint
+    }
+
+    /// The request's method, or `JOB` for a job.
+    pub fn method(&self) -> &str {
+        self.data.request.method_and_path().0
+    }
+
+    /// The request's full path, without its query, or a job's name.
+    pub fn path(&self) -> &str {
+        self.data.request.method_and_path().1
+    }
+
+    /// How many attempts have started.
+    pub fn attempts(&self) -> u32 {
+        self.data.attempts
+    }
+
+    /// How many attempts are confirmed to have failed with no effect.
+    pub fn failures(&self) -> u32 {
+        self.data.failures
+    }
+
+    /// The latest attempt's note.
+    pub fn note(&self) -> Option<&str> {
+        self.data.note.as_deref()
+    }
+
+    /// The resource that the latest attempt named.
+    pub fn resource_id(&self) -> Option<&str> {
+        self.data.resource_id.as_deref()
+    }
+
+    /// The name of the reconciler whose sweep takes this record.
+    pub fn reconciler(&self) -> Option<&str> {
+        self.data.reconciler.as_deref()
+    }
+
+    /// When the key was first claimed, by the clock of the process that claimed it.
+    pub fn recorded_at(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.data.recorded_at).min(LAST_DATE)
+    }
+
+    /// When the record was last written, by the store's clock.
+    pub fn updated_at(&self) -> SystemTime {
+        self.entry.written_at()
+    }
+
+    /// When the record expires, by the store's clock.
+    pub fn expires_at(&self) -> Option<SystemTime> {
+        self.entry.expires_at()
+    }
+
+    /// Why the effect is unknown, if it is.
+    pub fn doubt(&self) -> Option<Doubt> {
+        match self.data.phase {
+            Phase::Unconfirmed(doubt) => Some(doubt),
+            _ => (self.state() == State::Unconfirmed).then_some(Doubt::LeaseLapsed),
+        }
+    }
+
+    /// If the effect is unknown, for how long its handler had been stopped at this reading.
+    pub fn unknown_for(&self) -> Option<Duration> {
+        self.doubt().map(|_| match self.data.phase {
+            Phase::InFlight { lease, .. } => self.entry.age().saturating_sub(lease),
+            _ => self.entry.age(),
+        })
+    }
+}
+
+/// Leaves out the stored response, which must not reach a log.
+impl std::fmt::Debug for Record {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Record")
+            .field("id", &self.id)
+            .field("state", &self.state())
+            .field("version", &self.version())
+            .field("endpoint", &self.data.request.endpoint)
+            .field("attempts", &self.data.attempts)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A time as answers and operator routes write it.
+pub(crate) fn rfc3339(time: SystemTime) -> String {
+    let time = time.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + LAST_DATE);
+    humantime::format_rfc3339_millis(time).to_string()
+}

@@ -1,0 +1,50 @@
+//! What retries are answered with, when it comes from someone other than the handler.
+
+use std::fmt;
+
+use bytes::Bytes;
+
+use super::Protocol;
+
+/// The result of an operation that a reconciler or an operator found to be applied.
+///
+/// It must suit the record: [`http`](Self::http) for an HTTP route, [`grpc`](Self::grpc) for a gRPC
+/// method, [`value`](Self::value) for a job. One that does not is refused, and the record stays
+/// unknown.
+///
+/// ```
+/// use tower_idempotency::{Reply, Resolution};
+///
+/// let response = http::Response::builder().status(201).body(r#"{"id":"ch_1"}"#)?;
+/// let resolution = Resolution::Applied(Reply::http(response).resource_id("ch_1"));
+/// # Ok::<(), http::Error>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Reply {
+    pub(super) protocol: Protocol,
+    pub(super) encoded: Bytes,
+    pub(super) resource_id: Option<String>,
+}
+
+impl Reply {
+    pub(crate) fn new(protocol: Protocol, encoded: Bytes) -> Self {
+        Self { protocol, encoded, resource_id: None }
+    }
+
+    /// Names the resource that the operation created, as
+    /// [`Attempt::set_resource_id`](crate::Attempt::set_resource_id) does.
+    pub fn resource_id(mut self, id: impl Into<String>) -> Self {
+        self.resource_id = Some(id.into());
+        self
+    }
+}
+
+impl fmt::Debug for Reply {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply")
+            .field("protocol", &self.protocol)
+            .field("resource_id", &self.resource_id)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,102 @@
+//! Spans, logs and metrics. Keys and scopes appear in spans and logs, and never as labels.
+
+use std::{error::Error, fmt};
+
+use tracing::{Span, field::Empty};
+
+use crate::{decision::Decision, rejection::Rejection, store::RecordId};
+
+/// Adds one to a counter, if the `metrics` feature is on.
+macro_rules! count {
+    ($name:literal $(, $label:literal => $value:expr)*) => {{
+        #[cfg(feature = "metrics")]
+        metrics::counter!($name $(, $label => $value)*).increment(1);
+        #[cfg(not(feature = "metrics"))]
+        let _ = ($($value,)*);
+    }};
+}
+
+/// The span of one keyed request or job.
+pub(crate) fn span(id: &RecordId) -> Span {
+    tracing::info_span!(
+        "idempotency",
+        scope = id.scope(),
+        key = id.key(),
+        verdict = Empty,
+        reason = Empty
+    )
+}
+
+/// A request's last decision, the one that was acted on.
+pub(super) fn decided(span: &Span, decision: Decision) {
+    let (verdict, reason) = (decision.verdict().as_str(), decision.reason().as_str());
+    span.record("verdict", verdict).record("reason", reason);
+    tracing::debug!(verdict, reason, "decided");
+    count!("idempotency_decisions_total", "verdict" => verdict, "reason" => reason);
+}
+
+pub(crate) fn rejected(rejection: &Rejection) {
+    tracing::debug!(code = rejection.code().as_str(), cause = rejection.message(), "rejected");
+    count!("idempotency_rejections_total", "code" => rejection.code().as_str());
+}
+
+pub(super) fn attempt_ended(effect: &'static str) {
+    count!("idempotency_attempts_total", "effect" => effect);
+}
+
+pub(super) fn lease_lost(id: &RecordId) {
+    tracing::error!(?id, "the lease was lost before the attempt's outcome was recorded");
+    count!("idempotency_lost_leases_total");
+}
+
+pub(super) fn reconciled(answer: &'static str) {
+    count!("idempotency_reconciliations_total", "answer" => answer);
+}
+
+pub(super) fn unreadable(id: &RecordId, cause: impl fmt::Display) {
+    tracing::error!(?id, %cause, "a stored record is unreadable");
+    count!("idempotency_unreadable_records_total");
+}
+
+pub(super) fn store_failed(operation: &'static str, error: &(dyn Error + 'static)) {
+    tracing::error!(operation, cause = causes(error), "a call to the idempotency store failed");
+    count!("idempotency_store_errors_total", "operation" => operation);
+}
+
+/// Times a store call until it is dropped.
+pub(super) struct StoreTimer {
+    #[cfg(feature = "metrics")]
+    started: (&'static str, tokio::time::Instant),
+}
+
+impl StoreTimer {
+    pub(super) fn start(_operation: &'static str) -> Self {
+        Self {
+            #[cfg(feature = "metrics")]
+            started: (_operation, tokio::time::Instant::now()),
+        }
+    }
+}
+
+#[cfg(feature = "metrics")]
+impl Drop for StoreTimer {
+    fn drop(&mut self) {
+        let (operation, at) = self.started;
+        metrics::histogram!("idempotency_store_seconds", "operation" => operation)
+            .record(at.elapsed());
+    }
+}
+
+/// How many records of a namespace a sweep left unknown.
+pub(super) fn backlog(namespace: &str, unknown: u32) {
+    tracing::debug!(namespace, unknown, "swept");
+    #[cfg(feature = "metrics")]
+    metrics::gauge!("idempotency_unknown_records", "namespace" => namespace.to_owned())
+        .set(unknown);
+}
+
+/// An error and its sources on one line.
+pub(super) fn causes(error: &(dyn Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |&error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

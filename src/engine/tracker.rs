@@ -1,0 +1,53 @@
+//! Counts operations, because detached work escapes a server's own limits and its shutdown.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicUsize, Ordering},
+};
+
+use tokio::sync::Notify;
+
+#[derive(Default)]
+pub(super) struct Tracker {
+    count: AtomicUsize,
+    /// Set by the first drain. Until then an operation that ends has nobody to wake.
+    draining: AtomicBool,
+    idle: Notify,
+}
+
+/// One operation's place in the count.
+pub(super) struct Permit(Arc<Tracker>);
+
+impl Tracker {
+    pub(super) fn admit(self: &Arc<Self>, limit: usize) -> Option<Permit> {
+        let take = |count: usize| (count < limit).then_some(count + 1);
+        self.count.fetch_update(Ordering::SeqCst, Ordering::SeqCst, take).ok()?;
+        Some(Permit(self.clone()))
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.count.load(Ordering::SeqCst)
+    }
+
+    pub(super) async fn idle(&self) {
+        self.draining.store(true, Ordering::SeqCst);
+        loop {
+            let woken = self.idle.notified();
+            if self.count() == 0 {
+                return;
+            }
+            woken.await;
+        }
+    }
+}
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let tracker = &self.0;
+        if tracker.count.fetch_sub(1, Ordering::SeqCst) == 1
+            && tracker.draining.load(Ordering::SeqCst)
+        {
+            tracker.idle.notify_waiters();
+        }
+    }
+}

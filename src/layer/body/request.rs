@@ -1,0 +1,83 @@
+//! The body that the inner service gets.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+use super::Buffered;
+
+pin_project! {
+    /// The request body for the service inside [`Idempotency`](crate::layer::Idempotency).
+    pub struct RequestBody<B> {
+        #[pin]
+        kind: Kind<B>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<B> {
+        Unread { #[pin] body: B },
+        Buffered { body: Buffered },
+    }
+}
+
+impl<B> RequestBody<B> {
+    pub(crate) fn unread(body: B) -> Self {
+        Self { kind: Kind::Unread { body } }
+    }
+
+    pub(crate) fn buffered(body: Buffered) -> Self {
+        Self { kind: Kind::Buffered { body } }
+    }
+
+    /// The whole body, or nothing if it has not been read.
+    pub(crate) fn bytes(&self) -> &Bytes {
+        static NOTHING: Bytes = Bytes::new();
+        match &self.kind {
+            Kind::Unread { .. } => &NOTHING,
+            Kind::Buffered { body } => &body.data,
+        }
+    }
+}
+
+impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        match self.project().kind.project() {
+            KindProjection::Unread { body } => body.poll_frame(cx),
+            KindProjection::Buffered { body } => Poll::Ready(body.next_frame().map(Ok)),
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.kind {
+            Kind::Unread { body } => body.is_end_stream(),
+            Kind::Buffered { body } => body.is_end_stream(),
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.kind {
+            Kind::Unread { body } => body.size_hint(),
+            Kind::Buffered { body } => body.size_hint(),
+        }
+    }
+}
+
+impl<B> fmt::Debug for RequestBody<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RequestBody").finish_non_exhaustive()
+    }
+}

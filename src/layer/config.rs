@@ -1,0 +1,57 @@
+//! What a layer and its services share.
+
+use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::Response;
+
+use super::{KeySource, Scope, classify::Classifier, grpc::Streaming, render::Renderer};
+use crate::{engine::Engine, fingerprint::Fingerprinter};
+
+type ReplayHook = dyn Fn(&mut Response<Bytes>) + Send + Sync;
+
+#[derive(Clone)]
+pub(super) struct Config {
+    pub(super) engine: Engine,
+    pub(super) scope: Scope,
+    pub(super) key_source: KeySource,
+    pub(super) requires_key: bool,
+    pub(super) fingerprinter: Fingerprinter,
+    pub(super) read_timeout: Duration,
+    /// By `package.Service/Method`. These come before what descriptors say.
+    pub(super) streams: HashMap<String, Streaming>,
+    pub(super) classifier: Classifier,
+    pub(super) stores_cookies: bool,
+    pub(super) replay_hook: Option<Arc<ReplayHook>>,
+    pub(super) renderer: Renderer,
+}
+
+impl Config {
+    pub(super) fn new(engine: Engine, scope: Scope) -> Self {
+        Self {
+            engine,
+            scope,
+            key_source: KeySource::default(),
+            requires_key: false,
+            fingerprinter: Fingerprinter::new(),
+            read_timeout: Duration::from_secs(30),
+            streams: HashMap::new(),
+            classifier: Classifier::default(),
+            stores_cookies: false,
+            replay_hook: None,
+            renderer: Renderer::default(),
+        }
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Config")
+            .field("scope", &self.scope)
+            .field("key_source", &self.key_source)
+            .field("requires_key", &self.requires_key)
+            .field("dialect", &self.renderer.dialect)
+            .field("engine", &self.engine)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,104 @@
+//! The engine's settings, offered on the layer.
+
+use std::time::Duration;
+
+use super::IdempotencyLayer;
+use crate::{
+    engine::{Engine, Reconciler},
+    store::Store,
+};
+
+/// Leases, retention and reconciling. [`Engine`] has each one's default and details.
+impl<S: Store> IdempotencyLayer<S> {
+    /// Separates environments that share a store. See [`Engine::namespace`].
+    #[track_caller]
+    pub fn namespace(self, namespace: impl Into<String>) -> Self {
+        self.with_engine(self.engine().clone().namespace(namespace))
+    }
+
+    /// How long a key stays in flight after its owner was last heard from. See [`Engine::lease`].
+    #[track_caller]
+    pub fn lease(self, lease: Duration) -> Self {
+        self.with_engine(self.engine().clone().lease(lease))
+    }
+
+    /// How long a settled record is kept. See [`Engine::retention`].
+    #[track_caller]
+    pub fn retention(self, retention: impl Into<Option<Duration>>) -> Self {
+        self.with_engine(self.engine().clone().retention(retention))
+    }
+
+    /// How long a duplicate waits for the in-flight result. See [`Engine::wait`].
+    #[track_caller]
+    pub fn wait(self, wait: Duration) -> Self {
+        self.with_engine(self.engine().clone().wait(wait))
+    }
+
+    /// Brakes a key that keeps failing. See [`Engine::failure_limit`].
+    #[track_caller]
+    pub fn failure_limit(self, failures: u32, cool_down: Duration) -> Self {
+        self.with_engine(self.engine().clone().failure_limit(failures, cool_down))
+    }
+
+    /// Brakes a scope that keeps failing. See [`Engine::budget`].
+    #[track_caller]
+    pub fn budget(self, attempts: u32, window: Duration) -> Self {
+        self.with_engine(self.engine().clone().budget(attempts, window))
+    }
+
+    /// How long a handler may run. See [`Engine::run_timeout`].
+    #[track_caller]
+    pub fn run_timeout(self, timeout: Duration) -> Self {
+        self.with_engine(self.engine().clone().run_timeout(timeout))
+    }
+
+    /// How long one store call may take. See [`Engine::store_timeout`].
+    #[track_caller]
+    pub fn store_timeout(self, timeout: Duration) -> Self {
+        self.with_engine(self.engine().clone().store_timeout(timeout))
+    }
+
+    /// How many operations may run or wait at once. See [`Engine::max_operations`].
+    #[track_caller]
+    pub fn max_operations(self, operations: usize) -> Self {
+        self.with_engine(self.engine().clone().max_operations(operations))
+    }
+
+    /// The largest response body that is stored. See [`Engine::max_response_size`].
+    #[track_caller]
+    pub fn max_response_size(self, bytes: usize) -> Self {
+        self.with_engine(self.engine().clone().max_response_size(bytes))
+    }
+
+    /// Installs what finds out whether an unknown effect happened. See [`Engine::reconciler`].
+    #[track_caller]
+    pub fn reconciler(
+        self,
+        name: impl Into<String>,
+        quiet_period: Duration,
+        reconciler: impl Reconciler,
+    ) -> Self {
+        self.with_engine(self.engine().clone().reconciler(name, quiet_period, reconciler))
+    }
+
+    /// How long the reconciler may take over one record. See [`Engine::reconciler_timeout`].
+    #[track_caller]
+    pub fn reconciler_timeout(self, timeout: Duration) -> Self {
+        self.with_engine(self.engine().clone().reconciler_timeout(timeout))
+    }
+
+    fn with_engine(&self, engine: Engine) -> Self {
+        self.clone().configure(|config| config.engine = engine)
+    }
+}
+
+#[cfg(feature = "postgres")]
+impl IdempotencyLayer<crate::store::PostgresStore> {
+    /// Lends each handler the [`Transaction`](crate::Transaction) that holds its record, so that both
+    /// commit or neither does, and no outcome is ever unknown.
+    ///
+    /// **This covers effects in that database only.** After a crash the request simply runs again.
+    pub fn transactional(self) -> Self {
+        self.with_engine(self.engine().clone().share_transactions(self.store().clone()))
+    }
+}

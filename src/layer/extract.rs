@@ -1,0 +1,57 @@
+//! The engine's types as axum extractors and response parts.
+
+use std::convert::Infallible;
+
+use axum::{
+    extract::{FromRequestParts, OptionalFromRequestParts},
+    response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
+};
+use http::{StatusCode, request::Parts};
+
+use crate::engine::{Attempt, Effect};
+
+impl<S: Sync> OptionalFromRequestParts<S> for Attempt {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Option<Self>, Infallible> {
+        Ok(head.extensions.get().cloned())
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Attempt {
+    type Rejection = Response;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Response> {
+        head.extensions.get().cloned().ok_or_else(|| {
+            misconfigured(
+                "the handler needs an idempotency key, and this request was not claimed under one; \
+                 its route should have an IdempotencyLayer with require_key()",
+            )
+        })
+    }
+}
+
+#[cfg(feature = "postgres")]
+impl<S: Sync> FromRequestParts<S> for crate::Transaction {
+    type Rejection = Response;
+
+    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, Response> {
+        let attempt = <Attempt as FromRequestParts<S>>::from_request_parts(head, state).await?;
+        attempt.transaction().map_err(misconfigured)
+    }
+}
+
+/// The handler has not run, so the 500 must not leave its key unknown.
+fn misconfigured(cause: impl std::fmt::Display) -> Response {
+    let message = format!("Nothing ran: {cause}.");
+    (StatusCode::INTERNAL_SERVER_ERROR, Effect::Refused, message).into_response()
+}
+
+impl IntoResponseParts for Effect {
+    type Error = Infallible;
+
+    fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
+        parts.extensions_mut().insert(self);
+        Ok(parts)
+    }
+}

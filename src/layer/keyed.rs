@@ -1,0 +1,168 @@
+//! One keyed request, from its head to its response.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderValue, Request, Response, request::Parts};
+use http_body::Body;
+use tower_service::Service;
+use tracing::Instrument;
+
+use super::{
+    RequestBody, ResponseBody, body::BoxError, config::Config, content_of, full_path, grpc,
+    handler::Handler, intake::Intake, key_source::Key,
+};
+use crate::{
+    engine::{self, Admitted, Arrival, Attempt, Protocol},
+    headers::IDEMPOTENCY_KEY,
+    rejection::Rejection,
+    store::RecordId,
+};
+
+/// A request extension that stands for the body in the fingerprint, so that the body streams to the
+/// handler unbuffered and without a size limit.
+///
+/// Insert it outside the layer. The layer trusts it: the handler should check it against the body.
+///
+/// ```
+/// use tower_idempotency::BodyDigest;
+///
+/// # let (mut request, sha256_of_upload) = (http::Request::new(()), [0; 32]);
+/// request.extensions_mut().insert(BodyDigest::new(sha256_of_upload));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BodyDigest([u8; 32]);
+
+impl BodyDigest {
+    /// Any 32 bytes that differ whenever the bodies do.
+    pub const fn new(digest: [u8; 32]) -> Self {
+        Self(digest)
+    }
+}
+
+pub(super) async fn serve<Inner, ReqBody, ResBody>(
+    config: Arc<Config>,
+    mut inner: Inner,
+    intake: Intake,
+    mut head: Parts,
+    body: ReqBody,
+) -> Result<Response<ResponseBody<ResBody>>, Inner::Error>
+where
+    Inner: Service<Request<RequestBody<ReqBody>>, Response = Response<ResBody>> + Send + 'static,
+    Inner::Future: Send,
+    Inner::Error: Send + 'static,
+    ReqBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    ResBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+{
+    let (protocol, streaming) = (intake.protocol, intake.streaming);
+    let mut echo = None;
+    let (id, body) = match prepare(&config, intake, &head, body, &mut echo).await {
+        Ok((Some(id), body)) => (id, body),
+        Ok((None, body)) => {
+            let response = Box::pin(inner.call(Request::from_parts(head, body))).await?;
+            return Ok(response.map(ResponseBody::unread));
+        }
+        Err(rejection) => {
+            let response = config.renderer.render(rejection, protocol, Some(&head.headers));
+            return Ok(with_echo(response.map(ResponseBody::buffered), echo, protocol));
+        }
+    };
+
+    let span = engine::span(&id);
+    let admitted = async {
+        let arrival = Arrival {
+            id,
+            protocol,
+            endpoint: [head.method.as_str(), " ", full_path(&head)].concat(),
+            fingerprinter: &config.fingerprinter,
+            span: &span,
+        };
+        let bytes = body.bytes().clone();
+        let mut content = content_of(&head, &bytes);
+        if let Some(BodyDigest(digest)) = head.extensions.get() {
+            content = content.body_digest(*digest);
+        }
+        let operation = config.engine.identify(arrival, content).await?;
+        drop(bytes);
+
+        let accepts_gzip =
+            protocol == Protocol::Grpc && grpc::accept_gzip_at_most(&mut head.headers);
+        let request = Request::from_parts(head, body);
+        let handler =
+            Box::new(Handler { config: config.clone(), inner, request, protocol, streaming });
+        Ok(match config.engine.admit(operation, handler).await? {
+            Admitted::Ran(result) => result,
+            Admitted::Replay(record, reply) => {
+                Ok(config.replay(&record, &reply, accepts_gzip)?.map(ResponseBody::buffered))
+            }
+        })
+    };
+    let response = admitted.instrument(span.clone()).await.unwrap_or_else(|rejection| {
+        let response = span.in_scope(|| config.renderer.render(rejection, protocol, None));
+        Ok(response.map(ResponseBody::buffered))
+    })?;
+    Ok(with_echo(response, echo, protocol))
+}
+
+/// Checks all that can be wrong with a request before anything is claimed. Gives no id for one that
+/// turns out to pass through, and sets `echo` once the key is known to be valid.
+async fn prepare<B>(
+    config: &Config,
+    intake: Intake,
+    head: &Parts,
+    body: B,
+    echo: &mut Option<HeaderValue>,
+) -> Result<(Option<RecordId>, RequestBody<B>), Rejection>
+where
+    B: Body<Data = Bytes, Error: Into<BoxError>>,
+{
+    if let Some(outer) = head.extensions.get::<Attempt>()
+        && Box::pin(outer.is_claimed_on(&config.engine)).await?
+    {
+        return Ok((None, RequestBody::unread(body)));
+    }
+    let Intake { protocol, streaming, key_in_head, looks_in_body } = intake;
+    let mut key = key_in_head?;
+    let mut name = |key: &Key| -> Result<RecordId, Rejection> {
+        let id = config.engine.id(&config.scope.of(head)?, &key.text()?)?;
+        *echo = Some(key.0.clone());
+        Ok(id)
+    };
+    let mut id = key.as_ref().map(&mut name).transpose()?;
+    if protocol == Protocol::Grpc {
+        grpc::check_call(&head.headers, streaming)?;
+    }
+
+    let is_fingerprinted = id.is_some() && head.extensions.get::<BodyDigest>().is_none();
+    let body = if is_fingerprinted || looks_in_body {
+        RequestBody::buffered(config.read_body(body, protocol).await?)
+    } else {
+        RequestBody::unread(body)
+    };
+    if looks_in_body {
+        config.key_source.find_in_body(
+            (head, body.bytes()),
+            protocol,
+            &config.fingerprinter,
+            &mut key,
+        )?;
+        id = key.as_ref().map(name).transpose()?;
+    }
+    if id.is_none() && config.requires_key_of(head) {
+        return Err(config.key_missing());
+    }
+    Ok((id, body))
+}
+
+fn with_echo<B>(
+    mut response: Response<B>,
+    key: Option<HeaderValue>,
+    protocol: Protocol,
+) -> Response<B> {
+    // gRPC metadata is ASCII, and some clients fail a call over anything else.
+    if let Some(key) = key.filter(|key| protocol != Protocol::Grpc || key.as_bytes().is_ascii()) {
+        // A header map that is full goes without.
+        let _ = response.headers_mut().try_insert(IDEMPOTENCY_KEY, key);
+    }
+    response
+}

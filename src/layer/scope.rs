@@ -1,0 +1,118 @@
+//! Where a request's scope comes from.
+
+use std::{borrow::Cow, fmt, sync::Arc};
+
+use http::{HeaderName, request::Parts};
+
+use super::header_name;
+use crate::{
+    key::{InvalidName, Part, Problem},
+    rejection::{Code, Rejection},
+};
+
+type Getter = Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>;
+
+/// Whose keys a request's key is among: its tenant, account or user.
+///
+/// **A replay skips everything inside the layer, authentication too.** Whoever can name a scope can
+/// read its stored responses. So authenticate outside the layer, and take the scope from the result:
+///
+/// ```
+/// use tower_idempotency::Scope;
+///
+/// // Inserted into the request's extensions by an authenticating layer.
+/// #[derive(Clone)]
+/// struct User {
+///     account_id: u64,
+/// }
+///
+/// let scope = Scope::extension(|user: &User| user.account_id);
+/// ```
+///
+/// A scope is 1 to 255 characters, with no control characters. A keyed request without a valid one
+/// is refused; it never falls into a shared scope.
+#[derive(Clone)]
+pub struct Scope(Source);
+
+#[derive(Clone)]
+enum Source {
+    SingleTenant,
+    Header(HeaderName),
+    Extension(Getter),
+    Closure(Getter),
+}
+
+impl Scope {
+    /// From a typed request extension.
+    pub fn extension<T, R>(scope: impl Fn(&T) -> R + Send + Sync + 'static) -> Self
+    where
+        T: Send + Sync + 'static,
+        R: fmt::Display,
+    {
+        let get = move |head: &Parts| head.extensions.get().map(|value| scope(value).to_string());
+        Self(Source::Extension(Arc::new(get)))
+    }
+
+    /// From a header. Use this only behind a gateway that sets it, and removes any that a client sent.
+    ///
+    /// # Panics
+    ///
+    /// If `name` is not a valid header name.
+    #[track_caller]
+    pub fn header(name: impl AsRef<str>) -> Self {
+        Self(Source::Header(header_name(name.as_ref())))
+    }
+
+    /// From a closure over the request's head.
+    pub fn from_fn(scope: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static) -> Self {
+        Self(Source::Closure(Arc::new(scope)))
+    }
+
+    /// One scope for all requests. Use this only where every caller may see every response.
+    pub fn single_tenant() -> Self {
+        Self(Source::SingleTenant)
+    }
+
+    pub(super) fn of<'a>(&self, head: &'a Parts) -> Result<Cow<'a, str>, Rejection> {
+        self.find(head).map_err(|error| {
+            let source = match &self.0 {
+                Source::Header(name) => format!(" (it is read from the {name} header)"),
+                Source::Extension(_) => " (it comes from the request's authentication)".to_owned(),
+                Source::Closure(_) | Source::SingleTenant => String::new(),
+            };
+            Rejection::bad_input(Code::ScopeInvalid, format_args!("{error}{source}"))
+        })
+    }
+
+    fn find<'a>(&self, head: &'a Parts) -> Result<Cow<'a, str>, InvalidName> {
+        let invalid = |problem| Part::Scope.invalid(problem);
+        let scope = match &self.0 {
+            Source::SingleTenant => return Ok(Cow::Borrowed("")),
+            Source::Extension(get) | Source::Closure(get) => {
+                Cow::Owned(get(head).ok_or(invalid(Problem::Absent))?)
+            }
+            Source::Header(name) => {
+                let mut values = head.headers.get_all(name).iter();
+                let value = values.next().ok_or(invalid(Problem::Absent))?;
+                if values.next().is_some() {
+                    return Err(invalid(Problem::Repeated));
+                }
+                let text = str::from_utf8(value.as_bytes().trim_ascii());
+                Cow::Borrowed(text.map_err(|_| invalid(Problem::NotUtf8))?)
+            }
+        };
+        Part::Scope.check(&scope)?;
+        Ok(scope)
+    }
+}
+
+impl fmt::Debug for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Source::SingleTenant => f.write_str("Scope::single_tenant()"),
+            Source::Header(name) => write!(f, "Scope::header({name:?})"),
+            Source::Extension(_) => f.write_str("Scope::extension(..)"),
+            Source::Closure(_) => f.write_str("Scope::from_fn(..)"),
+        }
+    }
+}

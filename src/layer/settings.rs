@@ -1,0 +1,156 @@
+//! The layer's settings for keys, content and answers.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, Response, StatusCode, response};
+
+use super::{Dialect, IdempotencyLayer, KeySource, grpc::Streaming, header_name};
+use crate::{
+    engine::{Effect, nonzero},
+    fingerprint::{Fingerprinter, Selection},
+    rejection::{Code, Rejection},
+    store::Store,
+};
+
+/// Keys and content. Each setter panics at once on a value that makes no sense.
+impl<S: Store> IdempotencyLayer<S> {
+    /// Where keys are found, instead of the `Idempotency-Key` header.
+    pub fn key_source(self, source: KeySource) -> Self {
+        self.configure(|config| config.key_source = source)
+    }
+
+    /// Refuses a POST or PATCH without a key. By default it passes through, unprotected.
+    pub fn require_key(self) -> Self {
+        self.configure(|config| config.requires_key = true)
+    }
+
+    /// Which parts of a JSON body count as its content. By default all do.
+    pub fn selection(self, selection: Selection) -> Self {
+        let fingerprinter = self.fingerprinter().selection(selection);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// Makes one more header count as content, such as an API version. By default none does.
+    #[track_caller]
+    pub fn fingerprint_header(self, name: impl AsRef<str>) -> Self {
+        let fingerprinter = self.fingerprinter().header(header_name(name.as_ref()));
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// The largest body of a keyed request, in bytes, after gRPC decompression too. The default is
+    /// 4 MiB.
+    #[track_caller]
+    pub fn max_body_size(self, bytes: usize) -> Self {
+        let fingerprinter = self.fingerprinter().max_body_size(bytes);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// How deeply JSON or protobuf may nest. The default is 128.
+    #[track_caller]
+    pub fn max_depth(self, depth: usize) -> Self {
+        let fingerprinter = self.fingerprinter().max_depth(depth);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// How long the body of a keyed request may take to arrive. The default is 30 s.
+    #[track_caller]
+    pub fn read_timeout(self, timeout: Duration) -> Self {
+        let timeout = nonzero(timeout, "read timeout");
+        self.configure(|config| config.read_timeout = timeout)
+    }
+
+    /// The schema of the gRPC services inside. With it, the order of fields and of map entries makes
+    /// no difference, and streaming methods are known.
+    #[cfg(feature = "grpc")]
+    pub fn descriptors(self, descriptors: crate::fingerprint::Descriptors) -> Self {
+        let fingerprinter = self.fingerprinter().descriptors(descriptors);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// Declares a client-streaming or bidirectional gRPC method, as `/package.Service/Method`. Calls
+    /// with a key are refused at once, and the others pass through.
+    #[track_caller]
+    pub fn client_stream(self, method: &str) -> Self {
+        self.stream(method, Streaming::Requests)
+    }
+
+    /// Declares a server-streaming gRPC method, as `/package.Service/Method`. A call with a key runs
+    /// once, and its messages are passed on as they come.
+    #[track_caller]
+    pub fn server_stream(self, method: &str) -> Self {
+        self.stream(method, Streaming::Responses)
+    }
+
+    #[track_caller]
+    fn stream(self, method: &str, streaming: Streaming) -> Self {
+        let name = method.trim_start_matches('/');
+        assert!(
+            name.split('/').map(str::is_empty).eq([false, false]),
+            "{method:?} is not of the form /package.Service/Method"
+        );
+        self.configure(|config| _ = config.streams.insert(name.to_owned(), streaming))
+    }
+
+    fn fingerprinter(&self) -> Fingerprinter {
+        self.config.fingerprinter.clone()
+    }
+
+    fn with_fingerprinter(self, fingerprinter: Fingerprinter) -> Self {
+        self.configure(|config| config.fingerprinter = fingerprinter)
+    }
+}
+
+/// Outcomes and answers.
+impl<S: Store> IdempotencyLayer<S> {
+    /// Says that a 5xx response had no effect, so that its retry runs. Use it only if the handlers
+    /// roll everything back on every error, and no timeout layer inside answers with a 5xx.
+    ///
+    /// In gRPC it covers `UNKNOWN`, `INTERNAL`, `UNAVAILABLE` and `DATA_LOSS`.
+    pub fn server_errors_have_no_effect(self) -> Self {
+        self.configure(|config| config.classifier.server_errors_have_no_effect = true)
+    }
+
+    /// Reads the [`Effect`] from a response's head and trailers, in place of the built-in table
+    /// wherever it gives `Some`. An effect that the handler states still wins.
+    pub fn classifier(
+        self,
+        classify: impl Fn(&response::Parts, Option<&HeaderMap>) -> Option<Effect>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.configure(|config| config.classifier.custom = Some(Arc::new(classify)))
+    }
+
+    /// Stores and replays `Set-Cookie` too. By default it is left out, as a credential.
+    pub fn store_cookies(self) -> Self {
+        self.configure(|config| config.stores_cookies = true)
+    }
+
+    /// Changes each replay before it is sent, such as its 201 to a 200. The record stays as it is.
+    pub fn rewrite_replay(
+        self,
+        rewrite: impl Fn(&mut Response<Bytes>) + Send + Sync + 'static,
+    ) -> Self {
+        self.configure(|config| config.replay_hook = Some(Arc::new(rewrite)))
+    }
+
+    /// The statuses and bodies of rejections over HTTP. gRPC calls always get a gRPC status.
+    pub fn dialect(self, dialect: Dialect) -> Self {
+        self.configure(|config| config.renderer.dialect = dialect)
+    }
+
+    /// Answers one code with another HTTP status than the dialect's.
+    pub fn status(self, code: Code, status: StatusCode) -> Self {
+        self.configure(|config| _ = config.renderer.statuses.insert(code, status))
+    }
+
+    /// Changes or replaces each rejection's HTTP response, which comes as the dialect has rendered it.
+    pub fn rewrite_rejection(
+        self,
+        rewrite: impl Fn(&Rejection, &mut Response<Bytes>) + Send + Sync + 'static,
+    ) -> Self {
+        self.configure(|config| config.renderer.hook = Some(Arc::new(rewrite)))
+    }
+}

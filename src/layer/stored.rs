@@ -1,0 +1,163 @@
+//! A response in its stored form, and its replay. `docs/formats.md` specifies the form.
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, response::Parts};
+
+use super::{body::Buffered, config::Config, grpc};
+use crate::{
+    engine::{Protocol, Record, Reply, not_stored, unreadable},
+    fingerprint::is_grpc,
+    headers::IDEMPOTENT_REPLAYED,
+    rejection::Rejection,
+    wire::{Field, Malformed, Writer},
+};
+
+mod field {
+    pub(super) const STATUS: u64 = 1;
+    pub(super) const HEADER: u64 = 2;
+    /// Absent if the body was not stored; an empty body is present.
+    pub(super) const BODY: u64 = 3;
+    pub(super) const TRAILER: u64 = 4;
+    /// Only without a body: the `grpc-status` plus one, so that OK is not absent.
+    pub(super) const GRPC_STATUS: u64 = 5;
+}
+
+pub(super) fn encode(head: &Parts, body: &Buffered, stores_cookies: bool) -> Bytes {
+    let mut out = Writer::with_capacity(16 + head.headers.len() * 48 + body.data.len());
+    out.number(field::STATUS, head.status.as_u16().into());
+    let trailers = body.trailers.as_deref().map(|trailers| (field::TRAILER, trailers));
+    for (field, headers) in [(field::HEADER, &head.headers)].into_iter().chain(trailers) {
+        for (name, value) in headers {
+            if is_replayed(name, &head.headers, stores_cookies) {
+                out.joined(field, &[name.as_ref(), b":", value.as_bytes()]);
+            }
+        }
+    }
+    out.bytes(field::BODY, &body.data);
+    out.finish()
+}
+
+/// What is kept of a response that is too large, a stream or broken.
+pub(super) fn without_body(status: StatusCode, grpc_status: Option<u8>) -> Bytes {
+    let mut out = Writer::with_capacity(8);
+    out.number(field::STATUS, status.as_u16().into())
+        .number(field::GRPC_STATUS, grpc_status.map_or(0, |status| u64::from(status) + 1));
+    out.finish()
+}
+
+/// Leaves out what belongs to one connection or one moment, and credentials.
+fn is_replayed(name: &HeaderName, headers: &HeaderMap, stores_cookies: bool) -> bool {
+    match name.as_str() {
+        "connection"
+        | "keep-alive"
+        | "proxy-authenticate"
+        | "proxy-authorization"
+        | "proxy-connection"
+        | "te"
+        | "transfer-encoding"
+        | "upgrade"
+        | "date" => false,
+        "set-cookie" => stores_cookies,
+        name => !headers
+            .get_all(header::CONNECTION)
+            .iter()
+            .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
+            .any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_bytes())),
+    }
+}
+
+enum Stored {
+    Whole(Response<Buffered>),
+    WithoutBody { status: StatusCode, grpc_status: Option<u8> },
+}
+
+fn decode(reply: &Bytes) -> Result<Stored, Malformed> {
+    let mut response = Response::new(Buffered::default());
+    let (mut status, mut grpc_status, mut has_body) = (0, None, false);
+    let mut input = &reply[..];
+    while let Some(next) = Field::next(&mut input)? {
+        match next.number {
+            field::STATUS => status = next.as_number()?,
+            field::HEADER => append(response.headers_mut(), reply, next.as_bytes()?)?,
+            field::TRAILER => {
+                append(
+                    response.body_mut().trailers.get_or_insert_default(),
+                    reply,
+                    next.as_bytes()?,
+                )?;
+            }
+            field::BODY => {
+                response.body_mut().data = reply.slice_ref(next.as_bytes()?);
+                has_body = true;
+            }
+            field::GRPC_STATUS => grpc_status = next.as_number::<u8>()?.checked_sub(1),
+            _ => {}
+        }
+    }
+    let status = StatusCode::from_u16(status).map_err(|_| Malformed("its status is invalid"))?;
+    *response.status_mut() = status;
+    Ok(if has_body { Stored::Whole(response) } else { Stored::WithoutBody { status, grpc_status } })
+}
+
+/// Adds a stored `name:value`, which lies within `reply`.
+fn append(headers: &mut HeaderMap, reply: &Bytes, line: &[u8]) -> Result<(), Malformed> {
+    const INVALID: Malformed = Malformed("a stored header is invalid");
+    let colon = line.iter().position(|&byte| byte == b':').ok_or(INVALID)?;
+    let name = HeaderName::from_bytes(&line[..colon]).map_err(|_| INVALID)?;
+    let value = HeaderValue::from_maybe_shared(reply.slice_ref(&line[colon + 1..]));
+    headers.try_append(name, value.map_err(|_| INVALID)?).map_err(|_| INVALID)?;
+    Ok(())
+}
+
+impl Config {
+    pub(super) fn replay(
+        &self,
+        record: &Record,
+        reply: &Bytes,
+        accepts_gzip: bool,
+    ) -> Result<Response<Buffered>, Rejection> {
+        let mut response = match decode(reply).map_err(|cause| unreadable(record.id(), cause))? {
+            Stored::Whole(response) => response,
+            Stored::WithoutBody { status, grpc_status } => {
+                let rejection = not_stored(record, "it was a stream or too large to store")
+                    .with_detail("original_status", status.as_u16());
+                return Err(match grpc_status {
+                    Some(status) => rejection.with_detail("original_grpc_status", status),
+                    None => rejection,
+                });
+            }
+        };
+        if !accepts_gzip && record.protocol() == Protocol::Grpc {
+            grpc::decompress(&mut response).map_err(|cause| unreadable(record.id(), cause))?;
+        }
+        if let Some(rewrite) = &self.replay_hook {
+            let trailers = response.body_mut().trailers.take();
+            let plain = super::render::rewritten(response.map(|body| body.data), &**rewrite);
+            response = plain.map(|data| Buffered { data, trailers });
+        }
+        let _ = response
+            .headers_mut()
+            .try_insert(IDEMPOTENT_REPLAYED, HeaderValue::from_static("true"));
+        Ok(response)
+    }
+}
+
+impl Reply {
+    /// The response of an HTTP route. As from a handler, cookies and hop-by-hop headers are left out.
+    pub fn http(response: Response<impl Into<Bytes>>) -> Self {
+        let protocol = if is_grpc(response.headers()) { Protocol::Grpc } else { Protocol::Http };
+        Self::of_response(protocol, response.map(|body| Buffered::from(body.into())))
+    }
+
+    /// The successful response of a unary gRPC method, from its encoded message.
+    pub fn grpc(message: impl AsRef<[u8]>) -> Self {
+        Self::of_response(Protocol::Grpc, grpc::success(message.as_ref()))
+    }
+
+    fn of_response(protocol: Protocol, response: Response<Buffered>) -> Self {
+        let (mut head, body) = response.into_parts();
+        // The body gives its own length, and a wrong one would break every replay.
+        head.headers.remove(header::CONTENT_LENGTH);
+        Self::new(protocol, encode(&head, &body, false))
+    }
+}
