@@ -2,3 +2,5 @@
 
 mod servers;
 mod stores;
+#[allow(unused_macros)]
+mod support;

@@ -1,0 +1,74 @@
+//! The effect: one line for each execution, in a file that several processes may share.
+
+use std::{
+    collections::HashMap,
+    fs::{File, OpenOptions},
+    io::{self, BufRead, BufReader, Write},
+    path::Path,
+    sync::Mutex,
+};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Line {
+    pub(crate) id: String,
+    pub(crate) tenant: String,
+    pub(crate) key: Option<String>,
+}
+
+pub(crate) struct Ledger {
+    /// `None` if nobody will ever read the lines.
+    file: Option<File>,
+    index: Mutex<Option<Index>>,
+}
+
+/// The lines read so far, so that a look-up reads only what has been added since.
+struct Index {
+    reader: BufReader<File>,
+    /// A line that another process is still writing.
+    unfinished: Vec<u8>,
+    ids: HashMap<(String, Option<String>), String>,
+}
+
+impl Ledger {
+    /// Opens the file at `path`. Without one, a ledger that `is_searched` gets a temporary file.
+    pub(crate) fn open(path: Option<&Path>, is_searched: bool) -> io::Result<Self> {
+        let temporary =
+            (path.is_none() && is_searched).then(tempfile::NamedTempFile::new).transpose()?;
+        let Some(path) = path.or(temporary.as_ref().map(|file| file.path())) else {
+            return Ok(Self { file: None, index: Mutex::new(None) });
+        };
+        let named = |error: io::Error| io::Error::other(format!("{}: {error}", path.display()));
+        let file = OpenOptions::new().create(true).append(true).open(path).map_err(named)?;
+        let reader = BufReader::new(File::open(path).map_err(named)?);
+        let index = Index { reader, unfinished: Vec::new(), ids: HashMap::new() };
+        Ok(Self { file: Some(file), index: Mutex::new(Some(index)) })
+    }
+
+    /// One write, made on the handler's own thread: handed to another, it could land after the
+    /// handler had been stopped.
+    pub(crate) fn append(&self, line: &Line) -> io::Result<()> {
+        let Some(mut file) = self.file.as_ref() else { return Ok(()) };
+        file.write_all((serde_json::to_string(line)? + "\n").as_bytes())
+    }
+
+    /// The id of the latest effect of a key.
+    pub(crate) fn find(&self, tenant: &str, key: &str) -> io::Result<Option<String>> {
+        let mut index = self.index.lock().map_err(|_| io::Error::other("a look-up panicked"))?;
+        let index = index.as_mut().ok_or_else(|| io::Error::other("there is no ledger"))?;
+        loop {
+            if !index.unfinished.ends_with(b"\n") {
+                index.reader.read_until(b'\n', &mut index.unfinished)?;
+            }
+            if !index.unfinished.ends_with(b"\n") {
+                break;
+            }
+            // A line that cannot be read may be the one we look for, so it fails every look-up.
+            let Line { id, tenant, key } = serde_json::from_slice(&index.unfinished)?;
+            index.ids.insert((tenant, key), id);
+            index.unfinished.clear();
+        }
+        Ok(index.ids.get(&(tenant.to_owned(), Some(key.to_owned()))).cloned())
+    }
+}

@@ -1,0 +1,167 @@
+//! The payment handler, and the reconciler that finds its effects.
+
+use std::{pin::pin, sync::Arc};
+
+use axum::{
+    Extension, Router,
+    body::Body,
+    extract::{OriginalUri, State},
+    response::{IntoResponse, Response},
+    routing::post,
+};
+use http::{HeaderMap, StatusCode, header};
+use http_body_util::BodyExt;
+use serde_json::json;
+use tokio::time::sleep;
+use tower_idempotency::{
+    Attempt, Effect, Reconciler, Record, Reply, Resolution, store::async_trait,
+};
+
+use crate::{
+    Result, TENANT,
+    ledger::{Ledger, Line},
+    switches::Switches,
+};
+
+#[derive(Clone)]
+pub(crate) struct Payments {
+    pub(crate) ledger: Arc<Ledger>,
+    /// Set in transactional mode, where the effect is a row instead of a line.
+    #[cfg(feature = "postgres")]
+    pub(crate) database: Option<sqlx::PgPool>,
+}
+
+impl Payments {
+    pub(crate) fn new(ledger: Ledger) -> Self {
+        Self {
+            ledger: Arc::new(ledger),
+            #[cfg(feature = "postgres")]
+            database: None,
+        }
+    }
+
+    pub(crate) fn routes(self, paths: &[&str]) -> Router {
+        paths
+            .iter()
+            .fold(Router::new(), |router, path| router.route(path, post(pay)))
+            .with_state(self)
+    }
+
+    async fn perform(&self, attempt: Option<&Attempt>, line: &Line) -> Result<()> {
+        attempt.inspect(|attempt| attempt.set_resource_id(&line.id));
+        #[cfg(feature = "postgres")]
+        if let Some(pool) = &self.database {
+            let insert =
+                sqlx::query("INSERT INTO sandbox_payments (id, tenant, key) VALUES ($1, $2, $3)");
+            let insert = insert.bind(&line.id).bind(&line.tenant).bind(&line.key);
+            match attempt {
+                Some(attempt) => insert.execute(&mut *attempt.transaction()?).await?,
+                None => insert.execute(pool).await?,
+            };
+            return Ok(());
+        }
+        Ok(self.ledger.append(line)?)
+    }
+}
+
+/// The key has no unique constraint, so only the layer keeps a payment from being doubled.
+#[cfg(feature = "postgres")]
+pub(crate) async fn create_table(pool: &sqlx::PgPool) -> Result<()> {
+    // The lock lets several servers start at once.
+    let script = "SELECT pg_advisory_xact_lock(1); \
+        CREATE TABLE IF NOT EXISTS sandbox_payments (id text PRIMARY KEY, tenant text NOT NULL, key text)";
+    sqlx::raw_sql(script).execute(pool).await?;
+    Ok(())
+}
+
+async fn pay(
+    State(payments): State<Payments>,
+    OriginalUri(uri): OriginalUri,
+    attempt: Option<Extension<Attempt>>,
+    headers: HeaderMap,
+    body: Body,
+) -> Response {
+    let switches = match Switches::parse(&headers) {
+        Ok(switches) => switches,
+        Err(cause) => return failure(StatusCode::BAD_REQUEST, &cause),
+    };
+    let mut body = pin!(body);
+    while let Some(frame) = body.frame().await {
+        if frame.is_err() {
+            return failure(StatusCode::BAD_REQUEST, "the body was cut off");
+        }
+    }
+    if let Some(time) = switches.before {
+        sleep(time).await;
+    }
+    if let Some(status) = switches.refuse {
+        return failure(status, "refused, as asked");
+    }
+    if switches.no_effect {
+        return (
+            Extension(Effect::None),
+            failure(StatusCode::SERVICE_UNAVAILABLE, "nothing was done"),
+        )
+            .into_response();
+    }
+
+    let line = Line {
+        id: format!("ch_{:032x}", u128::from_ne_bytes(random_bytes())),
+        tenant: String::from_utf8_lossy(headers[TENANT].as_bytes()).into_owned(),
+        key: attempt.as_ref().map(|attempt| attempt.key().to_owned()),
+    };
+    if let Err(error) = payments.perform(attempt.as_deref(), &line).await {
+        return failure(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string());
+    }
+
+    if let Some(time) = switches.after {
+        sleep(time).await;
+    }
+    assert!(!switches.panic, "panicking, as asked");
+    let mut response = created(uri.path(), &line.id);
+    if let Some(status) = switches.status {
+        *response.status_mut() = status;
+    }
+    if let Some(size) = switches.bytes {
+        // The JSON comes first and is padded with spaces, so that it still tells executions apart.
+        response.body_mut().resize(size, b' ');
+    }
+    response.map(Body::from)
+}
+
+fn random_bytes() -> [u8; 16] {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the operating system gives random numbers");
+    bytes
+}
+
+fn created(path: &str, id: &str) -> http::Response<Vec<u8>> {
+    http::Response::builder()
+        .status(StatusCode::CREATED)
+        .header(header::CONTENT_TYPE, "application/json")
+        .header(header::LOCATION, format!("{path}/{id}"))
+        .header(header::LINK, format!("<{path}/{id}>; rel=\"self\""))
+        .header(header::LINK, format!("<{path}>; rel=\"collection\""))
+        .header(header::SET_COOKIE, format!("session={}; HttpOnly", hex::encode(random_bytes())))
+        .body(json!({"id": id, "object": "charge"}).to_string().into_bytes())
+        .expect("the path is a route's, and the id is ours")
+}
+
+fn failure(status: StatusCode, message: &str) -> Response {
+    (status, axum::Json(json!({"error": {"message": message}}))).into_response()
+}
+
+/// An effect happened if, and only if, the ledger has its line.
+pub(crate) struct LedgerLookup(pub(crate) Arc<Ledger>);
+
+#[async_trait]
+impl Reconciler for LedgerLookup {
+    async fn reconcile(&self, record: Record) -> Result<Resolution> {
+        Ok(match self.0.find(record.scope(), record.key())? {
+            Some(id) => {
+                Resolution::Applied(Reply::http(created(record.path(), &id)).resource_id(id))
+            }
+            None => Resolution::NotApplied,
+        })
+    }
+}
