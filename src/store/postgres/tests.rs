@@ -187,6 +187,17 @@ async fn different_keys_do_not_abort_each_other_under_serializable() {
 }
 
 #[tokio::test]
+async fn a_transaction_can_run_in_a_spawned_task() {
+    let store = store(LEVELS[0], 1).await;
+    let task = tokio::spawn(async move {
+        let transaction = begin(&store, &id("k"), None).await;
+        transaction.commit(&done(), false).await.unwrap();
+        state(&store).await
+    });
+    assert_eq!(task.await.unwrap(), (0, true));
+}
+
+#[tokio::test]
 async fn a_failed_statement_can_be_recorded_but_not_kept() {
     let store = store(LEVELS[0], 1).await;
     let mut transaction = ordered(&store).await;
