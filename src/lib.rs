@@ -85,4 +85,12 @@ pub use self::{
 mod manual {
     #[doc = include_str!("../README.md")]
     mod readme {}
+    #[cfg(all(
+        feature = "conformance",
+        feature = "postgres",
+        feature = "redis",
+        feature = "sqlite"
+    ))]
+    #[doc = include_str!("../docs/stores.md")]
+    mod stores {}
 }
