@@ -19,18 +19,24 @@ pub(super) struct Classifier {
 }
 
 impl Classifier {
-    /// The effect, and whether the response is a success.
+    /// The effect, and whether the response is a success. `has_streamed` if part of its body was
+    /// passed on before its end was known.
     pub(super) fn classify(
         &self,
         request: Protocol,
         head: &Parts,
         trailers: Option<&HeaderMap>,
+        has_streamed: bool,
     ) -> (Effect, bool) {
         // tonic answers in gRPC whatever content type the request had.
         let (effect, is_success) = if request == Protocol::Grpc || is_grpc(&head.headers) {
             let status = grpc::status(&head.headers, trailers);
             let effect = match (status, self.by_http_status(head.status)) {
-                (Some(status), _) => self.by_grpc_status(status),
+                (Some(status), _) => match self.by_grpc_status(status) {
+                    // A stream that has sent a message has begun its work, however it ends.
+                    Effect::Refused | Effect::None if has_streamed => Effect::Unknown,
+                    effect => effect,
+                },
                 // A layer inside answered in plain HTTP. Its refusal is one, but it is no success.
                 (None, Effect::Committed) => Effect::Unknown,
                 (None, effect) => effect,

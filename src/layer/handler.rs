@@ -78,8 +78,9 @@ where
             Some(Stop::PastLimit) | None => {
                 let (sender, streamed) = ResponseBody::streamed();
                 caller.answer(Ok(Response::from_parts(head.clone(), streamed)));
-                let tail = Box::pin(forward(&head, read.data, body, &sender)).await;
-                let outcome = judge(config, &attempt, protocol, &head, &tail, false);
+                let mut sent = 0;
+                let tail = Box::pin(forward(&head, read.data, body, &sender, &mut sent)).await;
+                let outcome = judge(config, &attempt, protocol, &head, &tail, false, sent > 0);
                 // Only the tail's sender is kept, so the reader now waits for that alone.
                 let StreamSender { tail: sender, chunks } = sender;
                 drop(chunks);
@@ -88,7 +89,7 @@ where
             }
         };
         let tail = Tail { rest: read, error };
-        let outcome = judge(config, &attempt, protocol, &head, &tail, is_whole);
+        let outcome = judge(config, &attempt, protocol, &head, &tail, is_whole, false);
         let response = Response::from_parts(head, ResponseBody::from_tail(tail));
         Finished { outcome, delivery: Delivery::Whole(Ok(response)) }
     }
@@ -101,13 +102,15 @@ fn judge(
     head: &Parts,
     tail: &Tail,
     is_whole: bool,
+    has_streamed: bool,
 ) -> Outcome {
     let trailers = tail.rest.trailers.as_deref();
     let stated = head.extensions.get::<Effect>().copied();
     let ending = match tail.error {
         Some(_) => Ending { stated, doubt: Doubt::ResponseBroken, ..Ending::ERROR },
         None => {
-            let (inferred, is_success) = config.classifier.classify(protocol, head, trailers);
+            let (inferred, is_success) =
+                config.classifier.classify(protocol, head, trailers, has_streamed);
             Ending { stated, inferred, is_success, is_whole, ..Ending::ERROR }
         }
     };

@@ -10,23 +10,24 @@ use super::body::{BoxError, Buffered, StreamSender, Tail};
 
 /// Passes on the `chunk` already read and then the body as it comes, all but its end, which is returned.
 ///
-/// To a client that was told a length, the chunk that reaches it is the end.
+/// To a client that was told a length, the chunk that reaches it is the end. `sent` counts the bytes.
 pub(super) async fn forward<B>(
     head: &Parts,
     mut chunk: Bytes,
     mut body: Pin<&mut B>,
     sender: &StreamSender,
+    sent: &mut u64,
 ) -> Tail
 where
     B: Body<Data = Bytes, Error: Into<BoxError>>,
 {
     let broken = |error: BoxError| Tail { rest: Buffered::default(), error: Some(error) };
     let dropped = || broken("the caller dropped the response".into());
-    let (length, mut sent, mut rest) = (declared_length(head), 0, Buffered::default());
+    let (length, mut rest) = (declared_length(head), Buffered::default());
     loop {
         if !chunk.is_empty() {
-            sent += chunk.len() as u64;
-            if length.is_some_and(|length| sent >= length) {
+            *sent += chunk.len() as u64;
+            if length.is_some_and(|length| *sent >= length) {
                 if !rest.data.is_empty() {
                     return broken("the response body is longer than its Content-Length".into());
                 }
