@@ -75,6 +75,15 @@ pub(super) fn check_call(
     Ok(())
 }
 
+/// Refuses a body that was cut off before its first byte. tonic would answer `INTERNAL` without
+/// calling the handler, and so leave the key unknown and bound to an empty body.
+pub(super) fn check_body(body: &[u8]) -> Result<(), Rejection> {
+    if body.is_empty() {
+        return Err(Rejection::bad_input(Code::BodyUnreadable, "the gRPC call has no message"));
+    }
+    Ok(())
+}
+
 /// A response's `grpc-status`, from its trailers or, if it is trailers-only, its headers.
 pub(super) fn status(headers: &HeaderMap, trailers: Option<&HeaderMap>) -> Option<u8> {
     let value =

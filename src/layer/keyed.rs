@@ -139,6 +139,9 @@ where
     } else {
         RequestBody::unread(body)
     };
+    if is_fingerprinted && protocol == Protocol::Grpc {
+        grpc::check_body(body.bytes())?;
+    }
     if looks_in_body {
         config.key_source.find_in_body(
             (head, body.bytes()),
