@@ -149,7 +149,12 @@ impl KeySource {
                 }
                 #[cfg(feature = "grpc")]
                 Place::Protobuf(field) if protocol == Protocol::Grpc => {
-                    reader.protobuf_key(super::content_of(head, body), field)
+                    match reader.protobuf_key(super::content_of(head, body), field) {
+                        // With a key from elsewhere, a message in another compression is hashed as
+                        // it came. A broken one is refused when it is fingerprinted.
+                        Err(KeyLookupError::Content(_)) if found.is_some() => continue,
+                        key => key,
+                    }
                 }
                 Place::Body(get) => Ok(get(head, body)),
                 _ => continue,
