@@ -93,4 +93,7 @@ mod manual {
     ))]
     #[doc = include_str!("../docs/stores.md")]
     mod stores {}
+    #[cfg(feature = "grpc")]
+    #[doc = include_str!("../docs/grpc.md")]
+    mod grpc {}
 }

@@ -1,5 +1,6 @@
 //! The one integration test binary: a module per behaviour.
 
+mod grpc;
 mod servers;
 mod stores;
 #[allow(unused_macros)]
