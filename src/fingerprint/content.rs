@@ -5,6 +5,8 @@ use std::fmt;
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, header::CONTENT_TYPE};
 
+use super::media::Media;
+
 static GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 
 /// A borrowed view of a request, for [`Fingerprinter`](super::Fingerprinter).
@@ -66,8 +68,9 @@ impl<'a> Content<'a> {
         self.first_value(&CONTENT_TYPE)
     }
 
-    pub(super) fn grpc_encoding(&self) -> &'a [u8] {
-        self.first_value(&GRPC_ENCODING)
+    /// Empty unless the request is gRPC, which spares all others the lookup.
+    pub(super) fn grpc_encoding(&self, media: Media) -> &'a [u8] {
+        if matches!(media, Media::Grpc { .. }) { self.first_value(&GRPC_ENCODING) } else { &[] }
     }
 
     pub(super) fn values(&self, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {
@@ -75,6 +78,7 @@ impl<'a> Content<'a> {
     }
 
     /// An absent header reads as an empty one.
+    #[inline]
     fn first_value(&self, name: &HeaderName) -> &'a [u8] {
         self.headers.and_then(|all| all.get(name)).map_or(&[], HeaderValue::as_bytes)
     }

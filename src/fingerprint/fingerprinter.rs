@@ -216,6 +216,7 @@ impl Fingerprinter {
                 },
                 Message::Opaque(message) => {
                     hasher.byte(kind::COMPRESSED);
+                    hasher.framed(messages.encoding().to_ascii_lowercase());
                     hasher.framed(message);
                 }
             }
@@ -238,7 +239,8 @@ impl Fingerprinter {
     }
 
     fn messages<'a>(&self, content: &Content<'a>) -> Messages<'a> {
-        Messages::new(content.body, content.grpc_encoding(), self.max_body_size)
+        let encoding = content.grpc_encoding(Media::of(content.content_type()));
+        Messages::new(content.body, encoding, self.max_body_size)
     }
 
     fn unless_malformed<T>(&self, parsed: Result<T, Stop>) -> Result<Option<T>, ContentError> {

@@ -31,6 +31,10 @@ impl<'a> Messages<'a> {
         Self { rest: body, encoding: encoding.trim_ascii(), limit, room: limit }
     }
 
+    pub(super) fn encoding(&self) -> &'a [u8] {
+        self.encoding
+    }
+
     pub(super) fn read(&mut self) -> Result<Option<Message<'a>>, ContentError> {
         if self.rest.is_empty() {
             return Ok(None);

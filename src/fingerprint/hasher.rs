@@ -6,10 +6,10 @@ use sha2::{Digest, Sha256};
 
 /// How many bytes are collected before they are hashed: a call to `update` costs as much as
 /// hashing a dozen bytes, and most parts are shorter.
-const CAPACITY: usize = 1024;
+const CAPACITY: usize = 512;
 
 /// Copying this many bytes, whatever a span's length, takes a few instructions and no call.
-pub(super) const SHORT_SPAN: usize = 48;
+pub(super) const SHORT_SPAN: usize = 32;
 
 pub(super) struct Hasher {
     sha: Sha256,

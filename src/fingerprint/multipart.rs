@@ -24,7 +24,8 @@ pub(super) fn sections<'a>(body: &'a [u8], boundary: &str) -> Option<Vec<&'a [u8
         }
         let padding = rest.iter().take_while(|byte| matches!(byte, b' ' | b'\t')).count();
         let part = rest[padding..].strip_prefix(b"\r\n")?;
-        let end = delimiter.find(part)?;
+        // Parsers disagree on whether a delimiter may share the line break of the one before.
+        let end = delimiter.find(part).filter(|_| !part.starts_with(opening))?;
         sections.push(&part[..end]);
         rest = &part[end + delimiter.needle().len()..];
     }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use http::HeaderName;
 
-use super::{Content, hasher::Hasher};
+use super::{Content, hasher::Hasher, media::Media};
 
 /// A listed header takes this much of its name's digest, then twice as much of its values'.
 const NAME_LEN: usize = 8;
@@ -33,8 +33,9 @@ impl RawDigest {
         hasher.framed(content.method);
         hasher.framed(content.path);
         hasher.framed(content.query);
-        hasher.framed(content.content_type());
-        hasher.framed(content.grpc_encoding());
+        let content_type = content.content_type();
+        hasher.framed(content_type);
+        hasher.framed(content.grpc_encoding(Media::of(content_type)));
         hasher.bytes(body);
         let request = hasher.finish();
 

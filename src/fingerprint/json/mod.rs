@@ -37,7 +37,7 @@ mod tag {
 }
 
 /// Keeps offsets into the output within 32 bits. A longer body is hashed as bytes.
-const MAX_LEN: usize = 1 << 30;
+const MAX_LEN: usize = 512 << 20;
 
 /// The longest body that uses its thread's buffers, which bounds what a thread holds on to.
 const MAX_REUSING_LEN: usize = 128 << 10;
@@ -47,10 +47,29 @@ thread_local! {
 }
 
 /// How far the input has been read, and the output written.
+///
+/// With 32 bits each, the compiler knows that adding to them cannot overflow a `usize`.
 #[derive(Clone, Copy, Default)]
 struct Cursor {
-    read: usize,
-    written: usize,
+    read: u32,
+    written: u32,
+}
+
+impl Cursor {
+    #[inline(always)]
+    fn read(self) -> usize {
+        self.read as usize
+    }
+
+    #[inline(always)]
+    fn written(self) -> usize {
+        self.written as usize
+    }
+
+    #[inline(always)]
+    fn advance(self, read: usize, written: usize) -> Self {
+        Self { read: self.read + read as u32, written: self.written + written as u32 }
+    }
 }
 
 /// A document in canonical form.
@@ -70,10 +89,11 @@ impl Document {
     }
 
     fn fill(&mut self, input: &[u8], selection: &Node, max_depth: usize) -> Result<(), Stop> {
-        // Only numbers grow: at worst, the three bytes of `1.1` become a tag and `11e-1`.
-        let room = 2 * input.len() + SHORT_SPAN;
+        // Only numbers grow: at worst, the four bytes of `1e14` become a tag and fifteen digits.
+        // No fixed-size copy reaches further past the end than the hasher's.
+        let room = 4 * input.len() + SHORT_SPAN;
         if self.output.len() < room {
-            self.output = vec![0; room.next_power_of_two()];
+            self.output = vec![0; room.next_multiple_of(4096)];
         }
         let mut parser = Parser { input, output: &mut self.output, order: &mut self.order };
         select::document(&mut parser, selection, max_depth)

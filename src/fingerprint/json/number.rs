@@ -1,134 +1,182 @@
-//! Numbers, written exactly: a sign, digits that neither start nor end with a zero, and a power of
-//! ten unless that is zero. `-12.50` is `-125e-1`, and any zero is `0`.
+//! Numbers, written exactly and in one spelling for each value.
+//!
+//! That is the plain one where it is short (`-12.5`, `1000`, `0`), since most numbers are sent so.
+//! Otherwise it is digits that neither start nor end with a zero, and a power of ten (`125e-30`).
 
 use super::{Cursor, Stop, tag};
+
+/// The longest plain spelling, without its sign.
+const MAX_PLAIN_LEN: usize = 15;
 
 /// An exponent of this many digits fits an `i64`, also when the length of a body is added.
 const MAX_SMALL_EXPONENT_DIGITS: usize = 18;
 
+/// Holds a plain number and the byte that ends it.
+const WINDOW: usize = MAX_PLAIN_LEN + 1;
+
 /// Writes the number at `at`, with its tag.
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) fn write(input: &[u8], output: &mut [u8], at: Cursor) -> Result<Cursor, Stop> {
-    let sign = usize::from(input.get(at.read) == Some(&b'-'));
-    output[at.written..at.written + 2].copy_from_slice(&[tag::NUMBER, b'-']);
-    let first = Cursor { read: at.read + sign, written: at.written + 1 + sign };
-
-    let mut end = match input.get(first.read) {
-        Some(b'0') => Cursor { read: first.read + 1, ..first },
-        Some(b'1'..=b'9') => copy_digits(input, output, first),
-        _ => return Err(Stop::Malformed),
-    };
-    let mut power = 0;
-    if input.get(end.read) == Some(&b'.') {
-        let fraction = end.read + 1;
-        end.read = fraction;
-        if end.written == first.written {
-            end.read += count(&input[fraction..], |byte| byte == b'0');
+    if let Some(text) = input.get(at.read()..at.read() + WINDOW).and_then(<[u8]>::first_chunk) {
+        let to = &mut output[at.written()..at.written() + 1 + WINDOW];
+        to[0] = tag::NUMBER;
+        to[1..].copy_from_slice(text);
+        if let Some((taken, len)) = measure_plain(text) {
+            return Ok(at.advance(taken, 1 + len));
         }
-        end = copy_digits(input, output, end);
-        if end.read == fraction {
-            return Err(Stop::Malformed);
-        }
-        power -= (end.read - fraction) as i64;
     }
-    let mut exponent = None;
-    if matches!(input.get(end.read), Some(b'e' | b'E')) {
-        exponent = Some(Exponent::read(input, &mut end.read)?);
-    }
-
-    if end.written == first.written {
-        output[at.written + 1] = b'0';
-        return Ok(Cursor { written: at.written + 2, ..end });
-    }
-    while output[end.written - 1] == b'0' {
-        end.written -= 1;
-        power += 1;
-    }
-    end.written += match exponent {
-        None => write_power(&mut output[end.written..], power),
-        Some(exponent) => exponent.write_plus(&mut output[end.written..], power),
-    };
-    Ok(end)
+    let written = write_any(&input[at.read()..], &mut output[at.written()..]);
+    written.map(|(taken, len)| at.advance(taken, 1 + len)).ok_or(Stop::Malformed)
 }
 
-#[inline]
-fn copy_digits(input: &[u8], output: &mut [u8], mut at: Cursor) -> Cursor {
-    while let Some(&digit @ b'0'..=b'9') = input.get(at.read) {
-        output[at.written] = digit;
-        at = Cursor { read: at.read + 1, written: at.written + 1 };
+/// The length of a short number that has no sign or exponent, as sent and in canonical form.
+#[inline(always)]
+fn measure_plain(text: &[u8; WINDOW]) -> Option<(usize, usize)> {
+    let whole = text.iter().position(|byte| !byte.is_ascii_digit())?;
+    if whole == 0 || (whole > 1 && text[0] == b'0') {
+        return None;
     }
-    at
+    let (mut taken, mut len) = (whole, whole);
+    if text[whole] == b'.' {
+        taken += 1;
+        while let digit @ b'0'..=b'9' = *text.get(taken)? {
+            taken += 1;
+            if digit != b'0' {
+                len = taken;
+            }
+        }
+        if taken == whole + 1 {
+            return None;
+        }
+    }
+    (!matches!(text[taken], b'e' | b'E')).then_some((taken, len))
 }
 
-fn count(bytes: &[u8], test: impl Fn(u8) -> bool) -> usize {
-    bytes.iter().take_while(|&&byte| test(byte)).count()
+/// Returns how many bytes it took, and how many it wrote after the tag. `None` if malformed.
+#[cold]
+fn write_any(from: &[u8], to: &mut [u8]) -> Option<(usize, usize)> {
+    let mut rest = from;
+    let negative = take(&mut rest, b"-").is_some();
+    let whole = take_digits(&mut rest).filter(|digits| !matches!(digits, [b'0', _, ..]))?;
+    let fraction = if take(&mut rest, b".").is_some() { take_digits(&mut rest)? } else { &[] };
+    let mut exponent = Exponent::default();
+    if take(&mut rest, b"eE").is_some() {
+        exponent.negative = take(&mut rest, b"+-") == Some(b'-');
+        exponent.digits = without_leading_zeros(take_digits(&mut rest)?);
+    }
+    let taken = from.len() - rest.len();
+
+    let (head, tail) = match whole {
+        b"0" => (without_leading_zeros(fraction), &[][..]),
+        _ => (whole, fraction),
+    };
+    if head.is_empty() {
+        to[..2].copy_from_slice(&[tag::NUMBER, b'0']);
+        return Some((taken, 1));
+    }
+    to[..2].copy_from_slice(&[tag::NUMBER, b'-']);
+    let sign = usize::from(negative);
+    let to = &mut to[1 + sign..];
+    let all = head.len() + tail.len();
+    to[..head.len()].copy_from_slice(head);
+    to[head.len()..all].copy_from_slice(tail);
+    let digits = to[..all].iter().rposition(|&digit| digit != b'0')? + 1;
+
+    let shift = (all - digits) as i64 - fraction.len() as i64;
+    let len = match exponent.value() {
+        Some(value) => finish_plain(to, digits, value + shift)
+            .unwrap_or_else(|| digits + write_power(&mut to[digits..], value + shift)),
+        None => digits + exponent.write_plus(&mut to[digits..], shift),
+    };
+    Some((taken, sign + len))
+}
+
+/// Turns the first `digits` of `to` into the plain spelling of them times ten to the `power`, if
+/// that is short enough, and returns its length.
+fn finish_plain(to: &mut [u8], digits: usize, power: i64) -> Option<usize> {
+    let places = usize::from(u8::try_from(power.unsigned_abs()).ok()?);
+    let len = if power >= 0 { digits + places } else { digits.max(places + 1) + 1 };
+    if len > MAX_PLAIN_LEN {
+        return None;
+    }
+    if power >= 0 {
+        to[digits..len].fill(b'0');
+    } else {
+        let (point, moved) = (len - places - 1, digits.min(places));
+        to.copy_within(digits - moved..digits, len - moved);
+        to[digits - moved..len - moved].fill(b'0');
+        to[point] = b'.';
+    }
+    Some(len)
 }
 
 /// Returns how many bytes it wrote.
-#[inline]
-fn write_power(output: &mut [u8], power: i64) -> usize {
-    if power == 0 {
-        return 0;
-    }
-    let start = write_marker(output, power.is_negative());
+fn write_power(to: &mut [u8], power: i64) -> usize {
+    let start = write_marker(to, power.is_negative());
     let mut rest = power.unsigned_abs();
-    let end = start + if rest < 10 { 1 } else { rest.ilog10() as usize + 1 };
-    for digit in output[start..end].iter_mut().rev() {
+    let end = start + rest.checked_ilog10().unwrap_or(0) as usize + 1;
+    for digit in to[start..end].iter_mut().rev() {
         *digit = b'0' + (rest % 10) as u8;
         rest /= 10;
     }
     end
 }
 
-#[inline]
-fn write_marker(output: &mut [u8], negative: bool) -> usize {
-    output[..2].copy_from_slice(b"e-");
+fn write_marker(to: &mut [u8], negative: bool) -> usize {
+    to[..2].copy_from_slice(b"e-");
     1 + usize::from(negative)
 }
 
+fn take(rest: &mut &[u8], one_of: &[u8]) -> Option<u8> {
+    rest.first().filter(|byte| one_of.contains(byte))?;
+    rest.split_off_first().copied()
+}
+
+/// Takes one digit or more.
+fn take_digits<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let count = rest.iter().take_while(|byte| byte.is_ascii_digit()).count();
+    rest.split_off(..count).filter(|digits| !digits.is_empty())
+}
+
+fn without_leading_zeros(digits: &[u8]) -> &[u8] {
+    &digits[digits.iter().take_while(|&&digit| digit == b'0').count()..]
+}
+
 /// An exponent as it was sent, which may be of any length.
+#[derive(Default)]
 struct Exponent<'a> {
     negative: bool,
     /// Without leading zeros.
     digits: &'a [u8],
 }
 
-impl<'a> Exponent<'a> {
-    /// Reads from the `e` at `position`, and moves that past the last digit.
-    #[inline]
-    fn read(input: &'a [u8], position: &mut usize) -> Result<Self, Stop> {
-        let sign = input.get(*position + 1).filter(|byte| matches!(byte, b'+' | b'-'));
-        let start = *position + 1 + usize::from(sign.is_some());
-        *position = start + count(&input[start..], |byte| byte.is_ascii_digit());
-        let digits = &input[start..*position];
-        if digits.is_empty() {
-            return Err(Stop::Malformed);
-        }
-        let digits = &digits[count(digits, |byte| byte == b'0')..];
-        Ok(Self { negative: sign == Some(&b'-'), digits })
+impl Exponent<'_> {
+    fn sign(&self) -> i64 {
+        if self.negative { -1 } else { 1 }
     }
 
-    /// Writes the sum of this and `power`, and returns how many bytes that took.
+    /// `None` if it is too large to compute with.
+    fn value(&self) -> Option<i64> {
+        let size = || self.digits.iter().fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0'));
+        (self.digits.len() <= MAX_SMALL_EXPONENT_DIGITS).then(|| self.sign() * size())
+    }
+
+    /// Writes the sum of this and `shift` by long addition, and returns how many bytes that took.
+    /// `shift` is far too small to change the sign, or to add a second digit.
     #[cold]
-    fn write_plus(self, output: &mut [u8], power: i64) -> usize {
-        let sign = if self.negative { -1 } else { 1 };
-        if self.digits.len() <= MAX_SMALL_EXPONENT_DIGITS {
-            let size = self.digits.iter().fold(0, |sum, digit| sum * 10 + i64::from(digit - b'0'));
-            return write_power(output, sign * size + power);
-        }
-        // Long addition. `power` is far too small to change the sign, or to add a second digit.
-        let start = write_marker(output, self.negative);
-        let sum = &mut output[start..=start + self.digits.len()];
+    fn write_plus(&self, to: &mut [u8], shift: i64) -> usize {
+        let start = write_marker(to, self.negative);
+        let sum = &mut to[start..=start + self.digits.len()];
         sum[0] = b'0';
         sum[1..].copy_from_slice(self.digits);
-        let mut carry = sign * power;
+        let mut carry = self.sign() * shift;
         for digit in sum.iter_mut().rev() {
             carry += i64::from(*digit - b'0');
             *digit = b'0' + carry.rem_euclid(10) as u8;
             carry = carry.div_euclid(10);
         }
-        let zeros = count(sum, |byte| byte == b'0');
-        sum.copy_within(zeros.., 0);
-        start + sum.len() - zeros
+        let len = without_leading_zeros(sum).len();
+        sum.copy_within(sum.len() - len.., 0);
+        start + len
     }
 }

@@ -3,7 +3,9 @@
 //! The output is cut into pieces where a member starts and where an object ends, and the pieces
 //! form a linked list. Sorting an object links its members anew, whatever they hold.
 
-use std::{cmp::Ordering, iter, ops::Range};
+use std::{iter, ops::Range};
+
+use super::tag;
 
 pub(super) struct Order {
     /// In the order of the output: each ends where the one after it starts.
@@ -21,9 +23,7 @@ struct Piece {
 
 #[derive(Clone, Copy)]
 pub(super) struct Member {
-    /// The name's first eight bytes, padded with zeros. They decide most comparisons.
     prefix: u64,
-    name_len: u32,
     first_piece: u32,
     last_piece: u32,
 }
@@ -62,14 +62,11 @@ impl Order {
         self.pieces.truncate(mark.pieces);
     }
 
-    /// Starts a member whose name is `output[name]`, after a tag.
+    /// Starts a member at `start`, given the [`prefix`] of its name.
     #[inline]
-    pub(super) fn open_member(&mut self, output: &[u8], name: Range<usize>) -> Member {
-        let name_len = name.end - name.start;
-        let word = output[name.start..].first_chunk().map_or(0, |word| u64::from_be_bytes(*word));
-        let prefix = if name_len < 8 { word & !(u64::MAX >> (8 * name_len)) } else { word };
-        let piece = self.cut(name.start - 1);
-        Member { prefix, name_len: name_len as u32, first_piece: piece, last_piece: piece }
+    pub(super) fn open_member(&mut self, start: usize, prefix: u64) -> Member {
+        let piece = self.cut(start);
+        Member { prefix, first_piece: piece, last_piece: piece }
     }
 
     #[inline]
@@ -82,15 +79,16 @@ impl Order {
     pub(super) fn close_object(&mut self, opened: Mark, output: &[u8], written: usize) {
         let after = self.cut(written);
         let members = &mut self.members[opened.members..];
-        members.sort_unstable_by(|a, b| {
-            a.prefix.cmp(&b.prefix).then_with(|| break_tie(a, b, &self.pieces, output))
-        });
+        if !sort_few(members) {
+            sort(members, &self.pieces, output);
+        }
+        let pieces = &mut self.pieces[..];
         let mut previous = opened.pieces - 1;
         for member in members {
-            self.pieces[previous].next = member.first_piece;
+            pieces[previous].next = member.first_piece;
             previous = member.last_piece as usize;
         }
-        self.pieces[previous].next = after;
+        pieces[previous].next = after;
         self.members.truncate(opened.members);
     }
 
@@ -113,12 +111,46 @@ impl Order {
     }
 }
 
+/// The first eight bytes of a name, padded with zeros. They decide most comparisons.
+///
+/// The name is the first `len` of `bytes`, which has at least eight.
+#[inline]
+pub(super) fn prefix(bytes: &[u8], len: usize) -> u64 {
+    let word = bytes.first_chunk().map_or(0, |word| u64::from_be_bytes(*word));
+    const MASKS: [u64; 9] =
+        [0, !0 << 56, !0 << 48, !0 << 40, !0 << 32, !0 << 24, !0 << 16, !0 << 8, !0];
+    word & MASKS[len.min(8)]
+}
+
+/// Sorts by insertion, if the members are few and their prefixes differ. Returns whether it did.
+#[inline]
+fn sort_few(members: &mut [Member]) -> bool {
+    if members.len() > 16 {
+        return false;
+    }
+    for mut place in 1..members.len() {
+        let member = members[place];
+        while place > 0 && members[place - 1].prefix > member.prefix {
+            members[place] = members[place - 1];
+            place -= 1;
+        }
+        members[place] = member;
+        if place > 0 && members[place - 1].prefix == member.prefix {
+            return false;
+        }
+    }
+    true
+}
+
 /// Members of one name keep their order, since parsers differ in which one they take.
-#[cold]
-fn break_tie(a: &Member, b: &Member, pieces: &[Piece], output: &[u8]) -> Ordering {
-    let key = |member: &Member| {
-        let start = pieces[member.first_piece as usize].start as usize + 1;
-        (&output[start..][..member.name_len as usize], member.first_piece)
+#[inline(never)]
+fn sort(members: &mut [Member], pieces: &[Piece], output: &[u8]) {
+    members.sort_unstable_by_key(|member| member.prefix);
+    let name = |member: &Member| {
+        let rest = &output[pieces[member.first_piece as usize].start as usize + 1..];
+        rest.split(|&byte| byte >= tag::HOLE).next()
     };
-    key(a).cmp(&key(b))
+    for tied in members.chunk_by_mut(|a, b| a.prefix == b.prefix) {
+        tied.sort_by_cached_key(|member| (name(member), member.first_piece));
+    }
 }

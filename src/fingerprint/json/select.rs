@@ -72,15 +72,17 @@ impl<'s> Walk<'s> {
         at: Cursor,
         levels: usize,
     ) -> Result<(Cursor, Fate), Stop> {
-        let end = parser.object(at, levels, |parser, name, at, levels| {
-            let name = &parser.output[name];
-            if node.excluded_prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
-                return Ok((parser.value(at, levels)?, Fate::Dropped));
-            }
-            let child = node.children.iter().find(|(token, _)| token.name.as_bytes() == name);
-            self.child(parser, child.map(|(_, child)| child), covered, at, levels)
+        let end = parser.object(at, levels, |parser, at, levels| {
+            parser.member(at, |parser, name, at| {
+                let name = &parser.output[name];
+                if node.excluded_prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
+                    return Ok((parser.value(at, levels)?, Fate::Dropped));
+                }
+                let child = node.children.iter().find(|(token, _)| token.name.as_bytes() == name);
+                self.child(parser, child.map(|(_, child)| child), covered, at, levels)
+            })
         })?;
-        let is_empty = parser.output[at.written + 1] == tag::END;
+        let is_empty = parser.output[at.written() + 1] == tag::END;
         Ok((end, if is_empty { Fate::Dropped } else { Fate::Kept }))
     }
 
@@ -106,7 +108,7 @@ impl<'s> Walk<'s> {
                 return Ok(end);
             }
             parser.order.rewind(before);
-            parser.output[at.written] = tag::HOLE;
+            parser.output[at.written()] = tag::HOLE;
             Ok(Cursor { written: at.written + 1, ..end })
         })?;
         if covered {
@@ -115,7 +117,7 @@ impl<'s> Walk<'s> {
         }
         // Only elements are covered here, so the array's length does not count.
         let Some(written) = kept_until else { return Ok((end, Fate::Dropped)) };
-        parser.output[written] = tag::END;
+        parser.output[written as usize] = tag::END;
         Ok((Cursor { written: written + 1, ..end }, Fate::Kept))
     }
 

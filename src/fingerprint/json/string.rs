@@ -3,25 +3,26 @@
 use super::{Cursor, Stop};
 
 /// Copies a string from after its opening quote, and moves past its closing one.
-#[inline]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) fn write(input: &[u8], output: &mut [u8], mut at: Cursor) -> Result<Cursor, Stop> {
     loop {
-        let word = match input.get(at.read..at.read + 8).and_then(<[u8]>::first_chunk) {
+        let word = match input.get(at.read()..at.read() + 8).and_then(<[u8]>::first_chunk) {
             Some(word) => *word,
-            None => last_word(&input[at.read..]),
+            None => last_word(&input[at.read()..]),
         };
         // Whatever is copied past the end of the string is overwritten by the next token.
-        output[at.written..at.written + 8].copy_from_slice(&word);
-        let special = special_bytes(u64::from_le_bytes(word));
+        output[at.written()..at.written() + 8].copy_from_slice(&word);
+        let word = u64::from_le_bytes(word);
+        let special = special_bytes(word);
         if special == 0 {
-            at = Cursor { read: at.read + 8, written: at.written + 8 };
+            at = at.advance(8, 8);
             continue;
         }
         let plain = special.trailing_zeros() as usize / 8;
-        at = Cursor { read: at.read + plain + 1, written: at.written + plain };
-        match input.get(at.read - 1) {
-            Some(b'"') => return Ok(at),
-            Some(b'\\') => at = unescape(input, output, at).ok_or(Stop::Malformed)?,
+        at = at.advance(plain + 1, plain);
+        match (word >> (8 * plain)) as u8 {
+            b'"' => return Ok(at),
+            b'\\' => at = unescape(input, output, at).ok_or(Stop::Malformed)?,
             _ => return Err(Stop::Malformed),
         }
     }
@@ -48,9 +49,9 @@ fn special_bytes(word: u64) -> u64 {
 }
 
 /// Resolves the escape whose backslash is just before `at`.
-#[inline(never)]
+#[cold]
 fn unescape(input: &[u8], output: &mut [u8], at: Cursor) -> Option<Cursor> {
-    output[at.written] = match *input.get(at.read)? {
+    output[at.written()] = match *input.get(at.read())? {
         byte @ (b'"' | b'\\' | b'/') => byte,
         b'b' => 0x08,
         b'f' => 0x0c,
@@ -59,15 +60,15 @@ fn unescape(input: &[u8], output: &mut [u8], at: Cursor) -> Option<Cursor> {
         b't' => b'\t',
         _ => return unescape_unicode(input, output, at),
     };
-    Some(Cursor { read: at.read + 1, written: at.written + 1 })
+    Some(at.advance(1, 1))
 }
 
 fn unescape_unicode(input: &[u8], output: &mut [u8], at: Cursor) -> Option<Cursor> {
     const ESCAPE_LEN: usize = r"\u0000".len();
-    let start = at.read - 1;
+    let start = at.read() - 1;
     let first = code_unit(&input[start..])?;
     let second = code_unit(&input[start + ESCAPE_LEN..]);
-    let output = &mut output[at.written..];
+    let output = &mut output[at.written()..];
     let (units, written) = match char::decode_utf16([first].into_iter().chain(second)).next()? {
         Ok(character) => (character.len_utf16(), character.encode_utf8(output).len()),
         // A lone surrogate gets the three bytes that UTF-8 would give it, which no text has.
@@ -77,7 +78,7 @@ fn unescape_unicode(input: &[u8], output: &mut [u8], at: Cursor) -> Option<Curso
             (1, 3)
         }
     };
-    Some(Cursor { read: start + units * ESCAPE_LEN, written: at.written + written })
+    Some(at.advance(units * ESCAPE_LEN - 1, written))
 }
 
 fn code_unit(input: &[u8]) -> Option<u16> {
