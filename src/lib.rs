@@ -85,6 +85,8 @@ pub use self::{
 mod manual {
     #[doc = include_str!("../README.md")]
     mod readme {}
+    #[doc = include_str!("../docs/fingerprints.md")]
+    mod fingerprints {}
     #[cfg(all(
         feature = "conformance",
         feature = "postgres",

@@ -41,6 +41,8 @@ mod pointer;
 mod protobuf;
 mod raw;
 mod selection;
+#[cfg(test)]
+mod tests;
 
 #[cfg(feature = "grpc")]
 pub use self::protobuf::{Descriptors, InvalidDescriptors};

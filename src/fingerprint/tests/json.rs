@@ -1,0 +1,187 @@
+use super::*;
+
+fn of(body: impl AsRef<[u8]>) -> Fingerprint {
+    typed(JSON, body)
+}
+
+fn nested(open: &str, close: &str, levels: usize) -> String {
+    format!("{}1{}", open.repeat(levels), close.repeat(levels))
+}
+
+#[test]
+fn documents_are_equal_exactly_when_their_values_are() {
+    assert_classes(
+        &[
+            &[r#"{"a":1,"b":2}"#, "\u{feff} {\r\n\t\"b\" : 2.0 , \"\\u0061\" : 1 } \n"],
+            &[r#"{"a":2,"b":1}"#],
+            &[r#"{"a":1}"#],
+            &[r#"{"a":"1"}"#],
+            &[r#"{"a":1,"b":null}"#],
+            &[r#"{"a":1,"a":1}"#],
+            &[r#"{"a":1,"a":2,"b":3}"#, r#"{"a":1,"b":3,"a":2}"#],
+            &[r#"{"a":2,"a":1,"b":3}"#],
+            &[r#"{"a":{"b":1},"c":2}"#, r#"{"c":2,"a":{"b":1}}"#],
+            &[r#"{"a":{"b":1,"c":2}}"#],
+            &[r#"{"a":1,"a\u0000":2}"#, r#"{"a\u0000":2,"a":1}"#],
+            &["[1,2]", "[ 1 , 2 ]"],
+            &["[2,1]"],
+            &["[12]"],
+            &["[[1],2]"],
+            &["[[1,2]]"],
+            &[r#"["a","b"]"#],
+            &[r#"["ab"]"#],
+            &["[]", "[ ]"],
+            &["{}", "{ }"],
+            &[r#""""#],
+            &["null"],
+            &["true"],
+            &["false"],
+            &["9007199254740992"],
+            &["9007199254740993"],
+            &[r#""é""#, r#""\u00E9""#],
+            &[r#""e\u0301""#],
+        ],
+        |body| of(body),
+    );
+}
+
+#[test]
+fn a_number_has_one_exact_spelling() {
+    for (canonical, spellings) in [
+        ("0", "0 -0 0.000 -0.0e-5 0e99999999999999999999999"),
+        ("1", "1 1.0 1e0 1E+00 0.1e1 10e-1 1e0000000000000000000000 1.00000000000000000000"),
+        ("-12.5", "-12.5 -12.50 -125e-1 -0.0125e3"),
+        ("10.05", "10.05 10.0500 1005e-2"),
+        ("0.25", "0.25 25e-2"),
+        ("0.007", "0.007 7e-3 0.70e-2"),
+        ("1200", "1200 1200.0 1.2e3"),
+        ("100000000000000", "100000000000000 1e14"),
+        ("-100000000000000", "-100000000000000 -1e14"),
+        ("1e15", "1000000000000000 1e15"),
+        ("0.0000000000001", "0.0000000000001 1e-13"),
+        ("1e-14", "0.00000000000001 1e-14"),
+        ("1234567.1234567", "1234567.1234567 12345671234567e-7"),
+        ("123456712345678e-8", "1234567.12345678"),
+        ("1234567890123456e0", "1234567890123456 1234567890123456.0"),
+        ("1e256", "1e256"),
+        ("1e999999999999999999", "1e999999999999999999 0.1e1000000000000000000"),
+        ("1e1000000000000000000", "1e1000000000000000000 10e999999999999999999"),
+        ("1e10000000000000000001", "100e9999999999999999999"),
+        ("1e-9999999999999999999", "100e-10000000000000000001 0.1e-9999999999999999998"),
+    ] {
+        let expected = specified(b'j', [b"\xf9", canonical.as_bytes()].concat());
+        for spelling in spellings.split(' ') {
+            // Near the end of the input, a number takes another path.
+            for padding in [0, 40] {
+                assert_eq!(of(format!("{spelling}{:padding$}", "")), expected, "{spelling}");
+            }
+        }
+    }
+}
+
+#[test]
+fn an_exponent_of_any_length_is_exact() {
+    let (nines, zeros) = ("9".repeat(100_000), "0".repeat(100_000));
+    assert_eq!(of(format!("10e{nines}")), of(format!("1e1{zeros}")));
+    assert_ne!(of(format!("1e{nines}")), of(format!("1e1{zeros}")));
+    assert_eq!(of(format!("1{zeros}")), of("1e100000"));
+}
+
+#[test]
+fn the_output_has_room_for_the_numbers_that_grow_most() {
+    for count in [1, 200, 30_000] {
+        let array = |number| format!("[{}]", vec![number; count].join(","));
+        assert_eq!(of(array("1e14")), of(array("100000000000000")));
+    }
+}
+
+#[test]
+fn escapes_are_resolved_wherever_they_fall() {
+    for (spelling, bytes) in [
+        (r#"\"\\\/\b\f\n\r\t"#, &b"\"\\/\x08\x0c\n\r\t"[..]),
+        (r"\u0000\u007f\u0080\u0800\uffff", "\0\x7f\u{80}\u{800}\u{ffff}".as_bytes()),
+        (r"\ud83d\uDE00", "😀".as_bytes()),
+        (r"\ud83d", b"\xed\xa0\xbd"),
+        (r"\ude00\ud83d\u0041", b"\xed\xb8\x80\xed\xa0\xbdA"),
+        (" !#[]\x7f¢ܜ", " !#[]\x7f¢ܜ".as_bytes()),
+    ] {
+        for offset in 0..40 {
+            let before = "x".repeat(offset);
+            let expected = specified(b'j', [b"\xfa", before.as_bytes(), bytes].concat());
+            assert_eq!(of(format!("\"{before}{spelling}\"")), expected, "{spelling}");
+        }
+    }
+}
+
+#[test]
+fn members_are_hashed_in_order_of_name_and_then_of_appearance() {
+    let mut rng = fastrand::Rng::with_seed(1);
+    for count in (1..40).chain([20_000]) {
+        for stem in ["", "1234567", "a_long_shared_prefix"] {
+            let mut members: Vec<_> = (0..count)
+                .map(|value| (format!("{stem}{}", rng.u32(..4 * count)), value))
+                .collect();
+            let text: Vec<_> =
+                members.iter().map(|(name, it)| format!(r#""{name}":{it}"#)).collect();
+            members.sort();
+            let mut expected = vec![0xfd];
+            for (name, value) in members {
+                expected.extend([b"\xfb", name.as_bytes(), b"\xf9"].concat());
+                expected.extend(value.to_string().bytes());
+            }
+            expected.push(0xfe);
+            assert_eq!(of(format!("{{{}}}", text.join(","))), specified(b'j', expected));
+        }
+    }
+}
+
+#[test]
+fn malformed_json_is_hashed_as_bytes() {
+    let texts = r#"{ [ ] " [1,] [,1] [1} {"a":1] {"a":1,} {"a"} {"a",1} {"a":} {a:1} {1:1} {}{} 1,2
+        01 -01 - +1 1. .5 1.e1 1e 1e+ 1e+-1 0x1 NaN tru nul falsy True 'a' "a "\ "\x" "\u12" "\u+123""#;
+    let others: [&[u8]; 7] =
+        [b" ", b"1 2", b"\"\n\"", b"\"\x1f\"", b"\"\xff\"", b"\x0c1", b" \xef\xbb\xbf1"];
+    for body in texts.split_whitespace().map(str::as_bytes).chain(others) {
+        for padding in [0, 40] {
+            let body = [body, &vec![b' '; padding]].concat();
+            assert_eq!(of(&body), specified(b'b', &body), "{}", body.escape_ascii());
+        }
+    }
+}
+
+#[test]
+fn another_charset_is_hashed_as_bytes_unless_the_body_is_ascii() {
+    for parameters in ["", ";charset=UTF-8", r#" ; a=b; Charset="utf-8""#, "; charset=utf8", ";a=b"]
+    {
+        assert_eq!(typed(&format!("{JSON}{parameters}"), r#""é""#), of(r#""\u00e9""#));
+    }
+    let latin1 = "application/json; charset=ISO-8859-1";
+    assert_eq!(typed(latin1, r#""\u00e9""#), of(r#""é""#));
+    assert_eq!(typed(latin1, r#""é""#), specified(b'b', r#""é""#));
+}
+
+#[test]
+fn json_can_be_declared_without_headers() {
+    let (body, headers) = (Bytes::from(" [] "), headers(&[("content-type", GRPC)]));
+    let content = Content::new("POST", PATH, &body).headers(&headers).json();
+    assert_eq!(Fingerprinter::new().fingerprint(content), Ok(of("[]")));
+}
+
+#[test]
+fn nesting_is_limited_exactly_and_the_deepest_allowed_fits_a_small_stack() {
+    on_a_small_stack(|| {
+        let with = |limit| (limit, Fingerprinter::new().max_depth(limit));
+        let deep_pointer = Selection::new().excludes(["/a".repeat(127) + "/b"]).unwrap();
+        let selecting = (512, with(512).1.selection(deep_pointer));
+        for (limit, fingerprinter) in [(128, Fingerprinter::new()), with(1), with(512), selecting] {
+            for (open, close) in [("[", "]"), (r#"{"a":"#, "}")] {
+                let of = |levels| {
+                    post(&fingerprinter, &[("content-type", JSON)], nested(open, close, levels))
+                };
+                assert!(of(limit).is_ok());
+                assert_eq!(of(limit + 1), Err(ContentError::TooDeep { limit }));
+                assert_eq!(of(100_000), Err(ContentError::TooDeep { limit }));
+            }
+        }
+    });
+}
