@@ -1,7 +1,13 @@
 //! The one integration test binary: a module per behaviour.
 
+#[cfg(feature = "admin")]
+mod admin;
+mod decisions;
 mod grpc;
+mod layer;
+mod observability;
+mod operators;
+mod reconciling;
 mod servers;
 mod stores;
-#[allow(unused_macros)]
 mod support;

@@ -1,0 +1,15 @@
+//! The layer's behaviour over HTTP. What involves a store runs on every store.
+
+mod bad_input;
+mod composition;
+mod content;
+mod dialects;
+mod keys;
+mod leases;
+mod limits;
+mod outcomes;
+mod races;
+mod replays;
+mod retention;
+mod store_faults;
+mod streams;

@@ -1,0 +1,157 @@
+//! Spans and metrics.
+
+use tower_idempotency::MemoryStore;
+use tracing::Instrument;
+
+use crate::support::*;
+
+#[tokio::test]
+async fn each_keyed_request_has_a_span_with_its_verdict_inside_the_callers() {
+    let logs = Logs::capture();
+    let app = App::with(&layer(MemoryStore::new()), async |_, _| tracing::info!("charging"));
+    for request in [keyed("k\"=1"), keyed("k\"=1"), keyed("k\"=1").carrying("other"), post("/", "")]
+    {
+        app.send(request).instrument(tracing::info_span!("caller")).await;
+    }
+    let span = |verdict, reason| {
+        format!(
+            r#"caller:idempotency{{scope="acme" key="k\"=1" verdict="{verdict}" reason="{reason}"}}"#
+        )
+    };
+    assert_eq!(logs.lines_with(&[&span("replay_safe", "no_record"), "charging"]).len(), 1);
+    assert_eq!(logs.lines_with(&[&span("replay_stored", "committed"), "decided"]).len(), 1);
+    assert_eq!(
+        logs.lines_with(&[&span("reject_conflict", "key_reused"), "IDEMPOTENCY_KEY_REUSED"]).len(),
+        1
+    );
+    assert_eq!(logs.lines_with(&["caller: ", "charging"]).len(), 1);
+}
+
+#[cfg(feature = "metrics")]
+mod metrics_feature {
+    use std::{
+        collections::BTreeMap,
+        sync::{Arc, Mutex, atomic::Ordering},
+    };
+
+    use metrics::{
+        Counter, Gauge, Histogram, HistogramFn, Key, KeyName, Metadata, Recorder, SharedString,
+        Unit, atomics::AtomicU64,
+    };
+    use tower_idempotency::{
+        Record, Reply, Resolution, Store,
+        store::{RecordId, Version, Write},
+    };
+
+    use super::*;
+
+    /// Each series by its name and labels. A histogram counts its samples.
+    #[derive(Default)]
+    struct Series(Mutex<BTreeMap<String, Arc<AtomicU64>>>);
+
+    struct Samples(Arc<AtomicU64>);
+
+    impl HistogramFn for Samples {
+        fn record(&self, _: f64) {
+            self.0.fetch_add(1, Ordering::SeqCst);
+        }
+    }
+
+    impl Series {
+        fn cell(&self, key: &Key) -> Arc<AtomicU64> {
+            let labels = key.labels().map(|label| format!(" {}={}", label.key(), label.value()));
+            let name = key.name().to_owned() + &labels.collect::<String>();
+            self.0.lock().unwrap().entry(name).or_default().clone()
+        }
+
+        fn get(&self, name: &str) -> u64 {
+            let series = self.0.lock().unwrap();
+            series.get(&format!("idempotency_{name}")).map_or(0, |cell| cell.load(Ordering::SeqCst))
+        }
+    }
+
+    impl Recorder for Series {
+        fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+        fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
+
+        fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
+            Counter::from_arc(self.cell(key))
+        }
+
+        fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
+            Gauge::from_arc(self.cell(key))
+        }
+
+        fn register_histogram(&self, key: &Key, _: &Metadata<'_>) -> Histogram {
+            Histogram::from_arc(Arc::new(Samples(self.cell(key))))
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn verdicts_store_calls_lost_leases_and_the_backlog_are_counted() {
+        let series = Series::default();
+        let _recording = metrics::set_default_local_recorder(&series);
+        let link = Faulty::new(MemoryStore::new());
+        let layer =
+            layer(link.clone()).reconciler("r", secs(0), async |record: Record| {
+                match record.key() {
+                    "secret-applied" => {
+                        Ok(Resolution::Applied(Reply::http(http::Response::new(""))))
+                    }
+                    "secret-not" | "secret-not-either" => Ok(Resolution::NotApplied),
+                    _ => Ok(Resolution::StillUnknown),
+                }
+            });
+        let app = App::new(&layer);
+        for request in
+            [keyed("secret"), keyed("secret"), keyed("secret"), keyed("secret").carrying("1")]
+        {
+            app.send(request).await;
+        }
+        assert_eq!(series.get("store_seconds operation=insert"), 4);
+        let failing = App::with(&layer, async |_, _| http::StatusCode::BAD_GATEWAY);
+        for key in ["secret-applied", "secret-not", "secret-not-either", "secret-open"] {
+            failing.send(keyed(key)).await;
+        }
+        let garbage = Write::unsettled("garbage".into(), Version::from_bits(1));
+        let _applied =
+            link.insert(&RecordId::new("", "acme", "secret-bad").unwrap(), &garbage).await;
+
+        let (cut_off, gate) = App::gated(&layer);
+        let stopped = tokio::spawn(cut_off.send(keyed("secret-lost")));
+        gate.reached_by(1).await;
+        link.always(Fault::Refuse);
+        stopped.await.unwrap();
+        link.always(None);
+        layer.drain().await;
+        tokio::spawn(layer.engine().sweep(secs(10)));
+        tokio::time::sleep(secs(1)).await;
+
+        for (name, expected) in [
+            ("decisions_total verdict=replay_safe reason=no_record", 6),
+            ("decisions_total verdict=replay_stored reason=committed", 2),
+            ("decisions_total verdict=reject_conflict reason=key_reused", 1),
+            ("rejections_total code=IDEMPOTENCY_RECONCILE_REQUIRED", 1),
+            ("attempts_total effect=committed", 1),
+            ("attempts_total effect=unknown", 5),
+            ("lost_leases_total", 1),
+            ("reconciliations_total answer=applied", 1),
+            ("reconciliations_total answer=not_applied", 2),
+            ("reconciliations_total answer=still_unknown", 2),
+            ("unreadable_records_total", 1),
+            ("unknown_records namespace=", 2f64.to_bits()),
+        ] {
+            assert_eq!(series.get(name), expected, "{name}");
+        }
+        assert!(series.get("store_errors_total operation=replace") > 0);
+        assert!(
+            series
+                .0
+                .lock()
+                .unwrap()
+                .keys()
+                .all(|name| !name.contains("secret") && !name.contains("acme"))
+        );
+    }
+}
