@@ -1,6 +1,6 @@
 //! What running a job gives back.
 
-use std::time::Duration;
+use std::{error::Error, fmt, time::Duration};
 
 use crate::{
     engine::Effect,
@@ -32,25 +32,54 @@ impl<T> Completed<T> {
 }
 
 /// A job that gave no value. [`disposition`](Self::disposition) says what to do with its message.
-#[derive(Debug, thiserror::Error)]
+///
+/// It is an [`Error`] for any `E` that can be displayed, so the closure may fail with a boxed error
+/// or `anyhow`'s, which are not errors themselves.
+#[derive(Debug)]
 #[non_exhaustive]
 pub enum JobError<E> {
     /// The closure ran and returned an error.
-    #[error("the job failed")]
     #[non_exhaustive]
     Failed {
         /// The closure's error.
-        #[source]
         error: E,
-        /// Unknown, unless the closure [marked](crate::Attempt::mark) another.
+        /// What the closure [marked](crate::Attempt::mark). Otherwise it is unknown, or none where
+        /// the job's transaction was rolled back.
         effect: Effect,
+        /// After an unknown effect, when the reconciler may know more, if there is one.
+        retry_after: Option<Duration>,
     },
     /// The engine did not run the closure, or had to stop it.
-    #[error(transparent)]
-    Rejected(#[from] Rejection),
+    Rejected(Rejection),
+}
+
+impl<E: fmt::Display> fmt::Display for JobError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (error, effect) = match self {
+            Self::Failed { error, effect, .. } => (error, effect),
+            Self::Rejected(rejection) => return rejection.fmt(f),
+        };
+        f.write_str(match effect {
+            Effect::Committed => "the job failed after its effect: ",
+            Effect::Refused => "the job was refused: ",
+            Effect::None => "the job failed with no effect: ",
+            Effect::Unknown => "the job failed, and may have had its effect: ",
+        })?;
+        error.fmt(f)
+    }
+}
+
+impl<E: fmt::Debug + fmt::Display> Error for JobError<E> {}
+
+impl<E> From<Rejection> for JobError<E> {
+    fn from(rejection: Rejection) -> Self {
+        Self::Rejected(rejection)
+    }
 }
 
 /// What a consumer should do with a message.
+///
+/// The list is closed on purpose: a wildcard arm would have to guess, and could lose a message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Disposition {
     /// The operation is done.
@@ -67,17 +96,17 @@ impl<E> JobError<E> {
         match self {
             Self::Failed { effect: Effect::Committed, .. } => Disposition::Acknowledge,
             Self::Failed { effect: Effect::Refused, .. } => Disposition::DeadLetter,
-            Self::Failed { effect: Effect::None | Effect::Unknown, .. } => Disposition::Redeliver,
+            Self::Failed { effect: Effect::None, .. } => Disposition::Redeliver,
             Self::Rejected(r) if r.code() == Code::ResponseNotStored => Disposition::Acknowledge,
-            Self::Rejected(r) if r.retry_after().is_some() => Disposition::Redeliver,
-            Self::Rejected(_) => Disposition::DeadLetter,
+            _ if self.retry_after().is_some() => Disposition::Redeliver,
+            _ => Disposition::DeadLetter,
         }
     }
 
     /// How long to hold a redelivery back, where the engine knows.
     pub fn retry_after(&self) -> Option<Duration> {
         match self {
-            Self::Failed { .. } => None,
+            Self::Failed { retry_after, .. } => *retry_after,
             Self::Rejected(rejection) => rejection.retry_after(),
         }
     }

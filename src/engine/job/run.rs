@@ -101,9 +101,16 @@ where
             Outcome::Committed { .. } => Effect::Committed,
             Outcome::Refused => Effect::Refused,
             Outcome::NoEffect => Effect::None,
+            Outcome::Unknown(_) if attempt.is_transactional() => Effect::None,
             Outcome::Unknown(_) => Effect::Unknown,
         };
-        let result = result.map_err(|error| JobError::Failed { error, effect });
+        let result = result.map_err(|error| {
+            let retry_after = match effect {
+                Effect::Unknown => attempt.0.engine.reconcile_required(None).retry_after(),
+                _ => None,
+            };
+            JobError::Failed { error, effect, retry_after }
+        });
         Finished { outcome, delivery: Delivery::Whole(result) }
     }
 }
