@@ -98,4 +98,6 @@ mod manual {
     #[cfg(feature = "grpc")]
     #[doc = include_str!("../docs/grpc.md")]
     mod grpc {}
+    #[doc = include_str!("../docs/webhooks-and-queues.md")]
+    mod webhooks_and_queues {}
 }

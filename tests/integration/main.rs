@@ -3,7 +3,9 @@
 #[cfg(feature = "admin")]
 mod admin;
 mod decisions;
+mod examples;
 mod grpc;
+mod jobs;
 mod layer;
 mod observability;
 mod operators;

@@ -1,0 +1,74 @@
+//! The examples that users copy, each as a running process.
+
+#[cfg(all(feature = "axum", feature = "sqlite"))]
+mod decisions;
+#[cfg(all(feature = "axum", feature = "postgres"))]
+mod postgres;
+mod queue;
+mod quickstart;
+#[cfg(feature = "axum")]
+mod reconcile;
+#[cfg(feature = "axum")]
+mod webhook;
+
+use std::process::Stdio;
+
+use axum::body::Body;
+use http::Request;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader, Lines},
+    process::{Child, ChildStdout},
+    time::timeout,
+};
+
+use crate::support::{Answer, Client, Edit, Example, PATIENCE};
+
+/// An example that was started without arguments, and whose curl lines are being followed.
+struct Tour {
+    lines: Lines<BufReader<ChildStdout>>,
+    _server: Child,
+}
+
+impl Tour {
+    fn of(name: &str) -> Self {
+        let mut server = Example::command(name).stdout(Stdio::piped()).spawn().unwrap();
+        Self { lines: BufReader::new(server.stdout.take().unwrap()).lines(), _server: server }
+    }
+
+    async fn next_line(&mut self) -> Curl {
+        loop {
+            let line = timeout(PATIENCE, self.lines.next_line()).await.unwrap().unwrap();
+            if let Some(rest) = line.expect("the example ended").strip_prefix("curl -i http://") {
+                return Curl(rest.to_owned());
+            }
+        }
+    }
+
+    async fn step(&mut self) -> Answer {
+        self.next_line().await.send().await
+    }
+}
+
+/// What follows `curl -i http://`. It is sent without curl, which the tests do not require.
+struct Curl(String);
+
+impl Curl {
+    async fn send(&self) -> Answer {
+        let (url, options) = self.0.split_once(' ').unwrap();
+        let (address, path) = url.split_at(url.find('/').unwrap());
+        let mut request = Request::get(path).body(Body::empty()).unwrap();
+        for option in options.split_terminator('\'').collect::<Vec<_>>().chunks(2) {
+            request = match (option[0].trim(), option[1].split_once(": ")) {
+                ("-H", Some((name, value))) => request.and(name, value),
+                ("-d", _) => request.by("POST").carrying(option[1].to_owned()),
+                _ => panic!("an unexpected curl option: {option:?}"),
+            };
+        }
+        Client::http1(address.parse().unwrap()).send(request).await
+    }
+}
+
+async fn stop_cleanly(server: Example) {
+    server.signal("TERM");
+    assert_eq!(server.exited().await.code(), Some(0));
+}
