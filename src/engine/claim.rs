@@ -121,6 +121,12 @@ impl Claim {
         matches!(data, Ok(Some(Data { phase: Phase::InFlight { owner, .. }, .. })) if owner == self.owner)
     }
 
+    /// A recent one is left alone, or all the claims that an outage failed would race to renew it.
+    fn is_old_tombstone(&self, entry: &Entry) -> bool {
+        entry.age() > self.engine.settings().store_timeout
+            && matches!(codec::decode(entry.bytes()), Ok(None))
+    }
+
     /// The record as it stands, under a new version.
     pub(super) fn snapshot(&self, held: &mut Held) -> Write {
         if let Some(resource_id) = self.progress().resource_id.take() {
@@ -205,6 +211,12 @@ impl Claim {
                 }
                 // An earlier write of this owner's landed, and its reply was lost.
                 Written::Mismatch(Some(entry)) if self.owns(&entry) => {
+                    held.version = Some(entry.version());
+                }
+                // Another's tombstone keeps this owner's claim out only until it expires.
+                Written::Mismatch(Some(entry))
+                    if held.data.is_free() && self.is_old_tombstone(&entry) =>
+                {
                     held.version = Some(entry.version());
                 }
                 Written::Mismatch(Some(_)) => return Err(WriteError::Lost),
