@@ -11,5 +11,6 @@ mod observability;
 mod operators;
 mod reconciling;
 mod servers;
+mod simulation;
 mod stores;
 mod support;

@@ -1,0 +1,123 @@
+//! What a node does with its life: serves clients until the faults end, then sees that keys settle.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+use tower_idempotency::{Code, IdempotencyLayer, Scope};
+
+use super::{
+    client::{TENANT, send},
+    history::{Answer, Event},
+    link::Link,
+    node::{Halt, Node, pass},
+    plan::{
+        CALM, LEASE, MS, QUIET_PERIOD, RECONCILER_TIMEOUT, RUN_TIMEOUT, STORE_TIMEOUT, Settler,
+        Time, ms,
+    },
+    settlers::{operate, reconcile},
+};
+
+/// Clients of all nodes come at about the same moments, so that they race.
+const BEAT: Time = 62 * MS;
+
+const SWEEP_INTERVAL: u64 = 80;
+
+pub(super) async fn serve(node: Arc<Node>) {
+    let layer = layer(&node);
+    if node.plan.settler == Settler::Sweeps && (node.index == 0 || node.pick([true, false])) {
+        tokio::spawn(layer.engine().sweep(ms(SWEEP_INTERVAL)));
+    }
+
+    let mut visits = Vec::new();
+    for beat in node.now().div_ceil(BEAT)..CALM / BEAT {
+        for _ in 0..node.pick([0, 0, 0, 0, 1, 1, 2]) {
+            visits.push(visit(&node, &layer, beat * BEAT + node.below([1, 4 * MS, BEAT])));
+        }
+    }
+    // In one task, because tokio would wake the tasks that wait on one key in a random order.
+    join_all(visits).await;
+    node.sleep_until(CALM).await;
+    layer.drain().await;
+
+    let drained = node.observe(|world| {
+        world.drained += 1;
+        world.drained
+    });
+    if drained.await == node.plan.nodes {
+        audit(&node, &layer).await;
+        node.halt(Halt::Done);
+    }
+}
+
+fn layer(node: &Arc<Node>) -> IdempotencyLayer<Link> {
+    let plan = node.plan;
+    let mut layer = IdempotencyLayer::new(Link::new(node.clone()), Scope::header(TENANT))
+        .lease(ms(LEASE))
+        .store_timeout(ms(STORE_TIMEOUT))
+        .run_timeout(ms(RUN_TIMEOUT))
+        .retention(plan.retention.map(ms));
+    if plan.waits {
+        layer = layer.wait(ms(70));
+    }
+    if plan.has_low_limits {
+        layer = layer.failure_limit(1, ms(70)).budget(2, ms(150)).max_operations(2);
+    }
+    if plan.settler != Settler::Operator {
+        let node = node.clone();
+        let reconciler = move |record| {
+            let node = node.clone();
+            async move { reconcile(&node, record).await }
+        };
+        layer = layer
+            .reconciler("charges", ms(QUIET_PERIOD), reconciler)
+            .reconciler_timeout(ms(RECONCILER_TIMEOUT));
+    }
+    layer
+}
+
+/// A client, who may not wait for the answer, or an operator.
+async fn visit(node: &Arc<Node>, layer: &IdempotencyLayer<Link>, at: Time) {
+    node.sleep_until(at).await;
+    let key = node.below([node.plan.keys as u64]) as usize;
+    if node.strikes(if node.plan.settler == Settler::Operator { 35 } else { 10 }) {
+        return Box::pin(operate(node, layer.engine(), key)).await;
+    }
+    let sending = Box::pin(send(node, layer, key, node.pick([1, 1, 1, 1, 1, 2])));
+    if !node.strikes(15) {
+        sending.await;
+    } else if timeout(ms(node.below([3, 30])), sending).await.is_err() {
+        node.saw("client: hung up");
+    }
+}
+
+/// Ends once every key has a final response. If that never comes, the run ends unsettled.
+async fn audit(node: &Arc<Node>, layer: &IdempotencyLayer<Link>) {
+    let last_arrival = node.observe(|world| world.last_arrival()).await;
+    node.sleep_until(last_arrival).await;
+    let is_settled = async || node.observe(|world| world.unsettled().is_empty()).await;
+
+    if node.plan.settler == Settler::Sweeps && !is_settled().await {
+        while !is_settled().await {
+            pass(SWEEP_INTERVAL).await;
+        }
+        node.saw("sweeps settled what no retry came for");
+    }
+    for key in 0..node.plan.keys {
+        let mut amount = 1;
+        loop {
+            match Box::pin(send(node, layer, key, amount)).await {
+                Answer::Fresh(_) | Answer::Replayed(_) => break,
+                Answer::Rejected(Code::KeyReused) => amount = 3 - amount,
+                _ if node.plan.settler == Settler::Operator => {
+                    Box::pin(operate(node, layer.engine(), key)).await;
+                }
+                _ => {}
+            }
+            pass(QUIET_PERIOD).await;
+        }
+    }
+    if is_settled().await {
+        node.log(Event::Settled);
+    }
+}

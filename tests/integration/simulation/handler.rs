@@ -1,0 +1,111 @@
+//! A handler that charges through the provider, and ends in every way that a handler can.
+//!
+//! It is honest: it says that it had no effect only if it sent no charge.
+
+use std::{future::pending, panic::resume_unwind};
+
+use tower_idempotency::{Attempt, Effect};
+
+use super::{
+    history::{Event, Receipt, Request},
+    node::{Node, pass},
+    plan::{Breach, MS, QUIET_PERIOD},
+    world::{Charge, Parcel},
+};
+
+/// A status with its receipt, if it is final; or an error in place of a response.
+pub(super) type Ending = Result<(u16, Option<Receipt>), Broken>;
+
+#[derive(Debug)]
+pub(super) struct Broken;
+
+#[derive(Clone, Copy)]
+enum Script {
+    Succeed,
+    Decline,
+    Refuse,
+    FailCleanly,
+    Fail,
+    Error,
+    RefuseAfterNote,
+    Panic,
+    Overrun,
+}
+
+pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> Ending {
+    use Script::*;
+
+    node.log(Event::Started(request));
+    if attempt.number() > 1 {
+        node.saw("handler: ran after an attempt with no effect");
+    }
+    // Most attempts go wrong, because the first that succeeds ends a key's story.
+    let script = match node.strikes(75) {
+        false => Succeed,
+        true if node.strikes(15) => node.pick([Decline, RefuseAfterNote, Panic, Overrun]),
+        true => node.pick([Refuse, Refuse, FailCleanly, FailCleanly, Fail, Fail, Error]),
+    };
+    let (label, charges) = match script {
+        Succeed => ("handler: succeeds", true),
+        Decline => ("handler: declines", false),
+        Refuse => ("handler: refuses", false),
+        FailCleanly => ("handler: fails with no effect", false),
+        Fail if node.pick([true, false]) => ("handler: 500 after the effect", true),
+        Fail => ("handler: 500 before the effect", false),
+        Error => ("handler: errors", node.pick([true, false])),
+        RefuseAfterNote => ("handler: refuses after a note", node.pick([true, false])),
+        Panic => ("handler: panics", node.pick([true, false])),
+        Overrun => ("handler: overruns", node.pick([true, false])),
+    };
+    node.saw(label);
+    let disown = |effect, status| {
+        attempt.mark(effect);
+        node.log(Event::Disowned(request));
+        Ok((status, None))
+    };
+    let issue = |status| {
+        let receipt = Receipt(node.world().serial());
+        node.log(Event::Issued(request, receipt));
+        Ok((status, Some(receipt)))
+    };
+
+    work(node).await;
+    let reference = match node.plan.finds_by_note {
+        true => format!("request {}", request.id),
+        false => attempt.derived_key("charge"),
+    };
+    if (charges && node.plan.finds_by_note) || matches!(script, RefuseAfterNote) {
+        if attempt.save_note(&reference).await.is_err() {
+            node.saw("handler: could not save its note");
+            return disown(Effect::None, 503);
+        }
+        node.saw("handler: saved a note");
+    }
+    if charges {
+        let delay = match node.plan.breach {
+            Some(Breach::ChargeOutlastsQuietPeriod) => node.below([4 * QUIET_PERIOD * MS]),
+            _ => node.pick([0, 2 * MS, QUIET_PERIOD * MS / 2, QUIET_PERIOD * MS - 1]),
+        };
+        node.world().send(node.now() + delay, Parcel::Charge(Charge { request, reference }));
+    }
+    work(node).await;
+
+    match script {
+        Succeed => issue(201),
+        Decline => issue(402),
+        Refuse => disown(Effect::Refused, 400),
+        FailCleanly => disown(Effect::None, 503),
+        Fail => Ok((500, None)),
+        Error => Err(Broken),
+        RefuseAfterNote => Ok((400, None)),
+        // Unlike `panic!`, this prints nothing.
+        Panic => resume_unwind(Box::new(())),
+        Overrun => pending().await,
+    }
+}
+
+/// Takes no time, a little, or enough for the lease to need renewing.
+async fn work(node: &Node) {
+    node.risk_mishap();
+    pass(if node.strikes(25) { node.below([80]) } else { node.pick([0, 1, 4]) }).await;
+}

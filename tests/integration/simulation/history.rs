@@ -1,0 +1,95 @@
+//! What happened in a run, as clients, handlers, the provider and the store's door saw it.
+//!
+//! None of it comes from the engine's own account of itself.
+
+use tower_idempotency::Code;
+
+use super::plan::{Key, Time};
+
+pub(super) type History = Vec<(Time, Event)>;
+
+/// One sending of an operation. Its handler runs at most once, so it also names that attempt.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Request {
+    pub(super) id: u32,
+    pub(super) key: Key,
+    /// Two requests have the same content exactly if this is equal.
+    pub(super) amount: u32,
+}
+
+/// The body of a final response. No two are alike.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Receipt(pub(super) u32);
+
+impl Receipt {
+    const PREFIX: &str = "receipt-";
+
+    pub(super) fn text(self) -> String {
+        format!("{}{:06}", Self::PREFIX, self.0)
+    }
+
+    /// Finds one in a body or in a stored record.
+    pub(super) fn within(bytes: &[u8]) -> Option<Self> {
+        let at = memchr::memmem::find(bytes, Self::PREFIX.as_bytes())? + Self::PREFIX.len();
+        str::from_utf8(bytes.get(at..at + 6)?).ok()?.parse().ok().map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Answer {
+    Fresh(Receipt),
+    Replayed(Receipt),
+    /// The handler's own refusal or failure.
+    Failed,
+    Rejected(Code),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Event {
+    Sent(Request),
+    Answered(Request, Answer),
+    Started(Request),
+    /// The provider took the money.
+    Charged(Request),
+    /// The handler said that its attempt had no effect.
+    Disowned(Request),
+    /// A reconciler or an operator said that the key's latest attempt had no effect.
+    Cleared(Key),
+    /// A handler, a reconciler or an operator made a response for this request's attempt.
+    Issued(Request, Receipt),
+    /// The store applied a write, with or without a response in it.
+    Stored(Key, Option<Receipt>),
+    /// A write of this response ended in an error or a timeout.
+    WriteFailed(Receipt),
+    /// The store applied the first write of `owner`, this long after it was sent.
+    Claimed {
+        owner: usize,
+        delay: Time,
+    },
+    /// The store has dealt with the write by which `owner` ends its claim.
+    Released {
+        owner: usize,
+    },
+    /// The faults are over, every key has a final response, and nothing is unsettled.
+    Settled,
+    /// Something that is only counted, on this node.
+    Saw(usize, &'static str),
+}
+
+impl Event {
+    /// What this counts as in the totals.
+    pub(super) fn label(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Sent(_) => "requests",
+            Self::Started(_) => "attempts",
+            Self::Charged(_) => "effects",
+            Self::Answered(_, Answer::Fresh(_)) => "answer: fresh",
+            Self::Answered(_, Answer::Replayed(_)) => "answer: replayed",
+            Self::Answered(_, Answer::Failed) => "answer: the handler's failure",
+            Self::Answered(_, Answer::Rejected(code)) => code.as_str(),
+            Self::WriteFailed(_) => "store: a response's write failed",
+            Self::Saw(_, label) => label,
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,162 @@
+//! A node's unreliable connection to the store.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use tokio::sync::oneshot;
+use tower_idempotency::{
+    Store,
+    store::{Entry, Page, Query, RecordId, StoreError, Version, Write, Written, async_trait},
+};
+
+use super::{
+    history::{Event, Receipt},
+    node::{Node, pass},
+    plan::STORE_TIMEOUT,
+    world::{Parcel, Put},
+};
+
+pub(super) struct Link {
+    node: Arc<Node>,
+    /// Nothing gets through before this time.
+    cut_until: AtomicU64,
+}
+
+/// What becomes of one call, in milliseconds from its sending.
+struct Fate {
+    /// When a copy reaches the store whose answer nobody hears.
+    unheard: Option<u64>,
+    /// When the copy that is answered reaches the store. Without one, the call fails.
+    heard: Option<u64>,
+    returns: u64,
+}
+
+impl Link {
+    pub(super) fn new(node: Arc<Node>) -> Self {
+        Self { node, cut_until: AtomicU64::new(0) }
+    }
+
+    fn fate(&self) -> Fate {
+        let node = &self.node;
+        let answered =
+            |there, back| Fate { unheard: None, heard: Some(there), returns: there + back };
+        let failed = |unheard| Fate {
+            unheard,
+            heard: None,
+            returns: node.pick([0, 1, 3, 2 * STORE_TIMEOUT]),
+        };
+        // The longest outlasts a tombstone.
+        let lateness = || node.below([30, 100, 200, 500]);
+
+        let (label, fate) = if node.now() < self.cut_until.load(Relaxed) {
+            ("store: cut off", failed(None))
+        } else if !node.strikes(node.plan.store_faults) {
+            let (there, back) = node.pick([(0, 0), (0, 0), (0, 1), (1, 0), (1, 2)]);
+            return answered(there, back);
+        } else {
+            match node.below([13]) {
+                0 | 1 => ("store: slow", answered(node.below([15, 30]), node.below([15, 30]))),
+                2 | 3 => ("store: failed before applying", failed(None)),
+                4 | 5 => ("store: failed after applying", failed(Some(0))),
+                6 | 7 => ("store: failed and arrived late", failed(Some(lateness()))),
+                8 | 9 => (
+                    "store: arrived again later",
+                    Fate { unheard: Some(lateness()), ..answered(0, 1) },
+                ),
+                10 | 11 => {
+                    let resent = answered(node.below([STORE_TIMEOUT]), 0);
+                    ("store: resent after applying", Fate { unheard: Some(0), ..resent })
+                }
+                _ => {
+                    self.cut_until.store(node.after(node.below([100, 250])), Relaxed);
+                    ("store: cut off", failed(None))
+                }
+            }
+        };
+        node.saw(label);
+        fate
+    }
+
+    async fn call<T>(
+        &self,
+        parcel: impl Fn(oneshot::Sender<T>) -> Parcel,
+    ) -> Result<T, StoreError> {
+        let (node, fate) = (&self.node, self.fate());
+        let send = |delay| {
+            let (reply, answer) = oneshot::channel();
+            node.world().send(node.after(delay), parcel(reply));
+            answer
+        };
+        drop(fate.unheard.map(send));
+        let answer = fate.heard.map(send);
+        node.risk_mishap();
+        pass(fate.returns).await;
+        let mut answer = answer.ok_or_else(|| StoreError::unavailable("an injected fault"))?;
+        Ok(node.observe(|_| answer.try_recv().expect("the call has arrived")).await)
+    }
+
+    async fn put(
+        &self,
+        id: &RecordId,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let role = self.node.world().role_of(tokio::task::id(), write);
+        let sent_at = self.node.now();
+        let put = || Put { id: id.clone(), expected, write: write.clone(), role, sent_at };
+        let mut unanswered = Unanswered(&self.node, Receipt::within(write.bytes()));
+        let written = self.call(|reply| Parcel::Put(put(), reply)).await?;
+        unanswered.1 = None;
+        Ok(written)
+    }
+}
+
+/// Logs the write of a response that ends without an answer, which a timeout does by dropping it.
+struct Unanswered<'a>(&'a Node, Option<Receipt>);
+
+impl Drop for Unanswered<'_> {
+    fn drop(&mut self) {
+        if let Some(receipt) = self.1 {
+            self.0.log(Event::WriteFailed(receipt));
+        }
+    }
+}
+
+#[async_trait]
+impl Store for Link {
+    async fn read(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
+        self.call(|reply| Parcel::Read(id.clone(), reply)).await
+    }
+
+    async fn insert(&self, id: &RecordId, write: &Write) -> Result<Written, StoreError> {
+        self.put(id, None, write).await
+    }
+
+    async fn replace(
+        &self,
+        id: &RecordId,
+        expected: Version,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        self.put(id, Some(expected), write).await
+    }
+
+    async fn remove(&self, _: &RecordId, _: Version) -> Result<Written, StoreError> {
+        unreachable!("no operator here erases a scope")
+    }
+
+    async fn list(&self, query: &Query) -> Result<Page, StoreError> {
+        assert!(query.unsettled_only(), "only sweeps list");
+        self.call(Parcel::ListUnsettled).await
+    }
+
+    async fn purge(&self) -> Result<u64, StoreError> {
+        unreachable!("no operator here purges")
+    }
+
+    fn is_in_process(&self) -> bool {
+        self.node.plan.is_in_process
+    }
+}

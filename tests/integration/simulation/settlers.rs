@@ -1,0 +1,103 @@
+//! The reconciler and the operator. Both tell the truth, as it was when they looked.
+
+use std::{future::pending, panic::resume_unwind};
+
+use tower::BoxError;
+use tower_idempotency::{
+    Engine, Record, Reply, Resolution,
+    operator::{OperatorError, State},
+};
+
+use super::{
+    history::{Event, Receipt},
+    node::{Node, pass},
+    plan::{Breach, Key, NAMES, QUIET_PERIOD, key_of, ms},
+};
+
+/// Says what the provider has now, and leaves the quiet period to the engine.
+pub(super) async fn reconcile(node: &Node, record: Record) -> Result<Resolution, BoxError> {
+    node.saw("reconciliations");
+    if let Some(doubt) = record.doubt() {
+        node.saw(doubt.as_str());
+    }
+    if node.strikes(20) {
+        match node.below([7]) {
+            0 | 1 => {
+                node.saw("reconciler: errs");
+                return Err("the provider is down".into());
+            }
+            2 | 3 => {
+                node.saw("reconciler: cannot tell");
+                return Ok(Resolution::StillUnknown);
+            }
+            4 | 5 => {
+                node.saw("reconciler: hangs");
+                pending().await
+            }
+            _ => {
+                node.saw("reconciler: panics");
+                resume_unwind(Box::new(()))
+            }
+        }
+    }
+    let resolution = look_up(node, &record).await;
+    node.saw(match resolution {
+        Resolution::Applied(_) => "reconciler: applied",
+        _ if is_quiet(&record) => "reconciler: not applied",
+        _ => "reconciler: not applied, within the quiet period",
+    });
+    Ok(resolution)
+}
+
+/// Looks at one key, and settles or frees it where that is safe.
+pub(super) async fn operate(node: &Node, engine: &Engine, key: Key) {
+    let (operator, (scope, key)) = (engine.operator(), NAMES[key]);
+    let Ok(Some(record)) = operator.record(scope, key).await else { return };
+    if record.state() != State::Unconfirmed {
+        return;
+    }
+    let version = record.version();
+    let (label, result) = match look_up(node, &record).await {
+        Resolution::NotApplied if !is_quiet(&record) => return,
+        Resolution::NotApplied if node.strikes(40) => {
+            ("operator: forgot", operator.forget(scope, key, version).await)
+        }
+        found => ("operator: resolved", operator.resolve(scope, key, version, found).await),
+    };
+    match result {
+        Ok(()) => node.saw(label),
+        Err(OperatorError::Changed) => node.saw("operator: found the record changed"),
+        Err(_) => {}
+    }
+}
+
+fn is_quiet(record: &Record) -> bool {
+    record.unknown_for() >= Some(ms(QUIET_PERIOD))
+}
+
+async fn look_up(node: &Node, record: &Record) -> Resolution {
+    let reference = match node.plan.finds_by_note {
+        true => record.note().map(str::to_owned),
+        false => Some(record.derived_key("charge")),
+    };
+    let charged = node.observe(|world| {
+        let mut charges = world.charges.iter();
+        charges.rfind(|charge| Some(&charge.reference) == reference.as_ref()).map(|c| c.request)
+    });
+    let charged = charged.await.filter(|_| node.plan.breach != Some(Breach::ReconcilerLies));
+    // The answer grows stale on its way.
+    if node.strikes(40) {
+        pass(node.below([10, 110])).await;
+    }
+
+    let Some(request) = charged else {
+        node.log(Event::Cleared(key_of(record.scope(), record.key())));
+        return Resolution::NotApplied;
+    };
+    let receipt = Receipt(node.world().serial());
+    node.log(Event::Issued(request, receipt));
+    Resolution::Applied(match record.method() {
+        "JOB" => Reply::value(&receipt.text()).unwrap(),
+        _ => Reply::http(http::Response::builder().status(201).body(receipt.text()).unwrap()),
+    })
+}
