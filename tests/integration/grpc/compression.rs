@@ -55,6 +55,7 @@ async fn another_compression_is_hashed_as_it_came() {
     assert_eq!(app.gist(zstd(b"opaque")).await, "200 ran");
     assert_eq!(app.gist(zstd(b"opaque")).await, "200 replay");
     assert_eq!(app.gist(zstd(b"opaquE")).await, "200 KEY_REUSED");
+    assert_eq!(app.gist(zstd(b"opaque").with("grpc-encoding", "snappy")).await, "200 KEY_REUSED");
     assert_eq!(app.gist(raw_charge("a", frame(0, b"opaque"))).await, "200 KEY_REUSED");
 }
 
