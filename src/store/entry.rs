@@ -187,7 +187,7 @@ pub enum Written {
     /// The condition did not hold and nothing changed. This is what is there instead. An insert
     /// that gets `None` is tried again.
     Mismatch(Option<Entry>),
-    /// Nothing changed, because an open transaction holds the id. Only [`insert`](super::Store::insert)
-    /// answers so, and only in a store whose records can share a handler's transaction.
+    /// Nothing changed, because an open transaction holds the id. Only a store whose records can
+    /// share a handler's transaction answers so, and never to a write over an unsettled entry.
     Locked,
 }

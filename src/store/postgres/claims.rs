@@ -21,6 +21,8 @@ pub(super) struct Claims {
     pub(super) insert_new: SqlStr,
     /// Writes in a transaction over the version `$7`, or over an expired row if that is null.
     pub(super) take_over: SqlStr,
+    /// Writes outside a transaction over the version `$7`. No [`Attempt`].
+    pub(super) replace: SqlStr,
     /// Writes the final record, if the transaction is still the one numbered `$6`. No [`Attempt`].
     pub(super) settle: SqlStr,
 }
@@ -69,7 +71,16 @@ impl Claims {
             ),
         );
 
+        // Only a settled row can have been taken over by a transaction. An owner's own writes must
+        // not be turned back by a duplicate that has the lock for a moment.
+        let replace = format!(
+            "UPDATE {} AS r {set} WHERE id = $1 AND version = $7 AND {live} \
+             AND CASE WHEN unsettled THEN true ELSE pg_try_advisory_xact_lock_shared({key}) END",
+            dialect.table,
+        );
+
         Self {
+            replace: statement(replace),
             insert: statement(insert),
             insert_new: in_transaction(dialect.insert("$2", is_free, "NOTHING")),
             take_over: in_transaction(take_over),

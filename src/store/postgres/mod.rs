@@ -20,7 +20,7 @@ use self::{
 use super::{
     Entry, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
     reclaimer::Reclaim,
-    sql::{DEFAULT_TABLE, Dialect, Table, write_arguments},
+    sql::{DEFAULT_TABLE, Database, Dialect, Table, write_arguments},
 };
 
 /// The advisory lock under which tables are created: "idempote" in ASCII.
@@ -140,7 +140,16 @@ impl Store for PostgresStore {
         expected: Version,
         write: &Write,
     ) -> Result<Written, StoreError> {
-        self.table.replace(id, expected, write).await
+        self.table.keep_reclaiming();
+        let arguments = write_arguments(id, write, &[lock_key(id), expected.into()]);
+        if self.pool().execute(&self.claims.replace, &arguments).await? == 1 {
+            return Ok(Written::Applied);
+        }
+        // A version never comes back, so if it is there, it was the lock that stopped the write.
+        Ok(match self.table.read(id).await? {
+            Some(entry) if entry.version() == expected => Written::Locked,
+            current => Written::Mismatch(current),
+        })
     }
 
     async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {

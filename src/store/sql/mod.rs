@@ -60,6 +60,7 @@ impl<D: Database> Table<D> {
         rows.pop().map(entry).transpose()
     }
 
+    #[cfg(feature = "sqlite")]
     pub(super) async fn replace(
         self: &Arc<Self>,
         id: &RecordId,
