@@ -162,6 +162,10 @@ impl Attempt {
             }
             (_, Effect::Refused) => Outcome::Refused,
             (_, Effect::None) => Outcome::NoEffect,
+            // The rollback makes it certain. A success stays apart, as it must not be passed on.
+            (_, Effect::Unknown) if self.is_transactional() && !ending.is_success => {
+                Outcome::NoEffect
+            }
             (_, Effect::Unknown) => Outcome::Unknown(ending.doubt),
             (_, Effect::Committed) => Outcome::Committed {
                 reply: reply(),
@@ -186,13 +190,13 @@ pub(crate) struct Ending {
 }
 
 impl Ending {
-    /// The handler returned an error, and no response.
+    /// The handler returned an error, and so no response of which a part could be missing.
     pub(crate) const ERROR: Self = Self {
         stated: None,
         inferred: Effect::Unknown,
         doubt: Doubt::HandlerFailed,
         is_success: false,
-        is_whole: false,
+        is_whole: true,
     };
 }
 

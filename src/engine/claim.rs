@@ -149,31 +149,48 @@ impl Claim {
 
     /// Ends the attempt with `outcome`, and gives the final write.
     pub(super) fn close(&self, held: &mut Held, outcome: Outcome) -> Write {
-        let (effect, is_failure) = match outcome {
+        let (write, effect) = self.final_write(held, outcome);
+        self.count(effect);
+        write
+    }
+
+    /// The final write of `outcome`, and how that counts.
+    pub(super) fn final_write(&self, held: &mut Held, outcome: Outcome) -> (Write, Effect) {
+        let effect = match outcome {
             Outcome::Committed { reply, .. } => {
                 held.data.phase = Phase::Committed(reply);
-                ("committed", false)
+                Effect::Committed
             }
             Outcome::Refused => {
                 held.data.phase = Phase::Released;
-                ("refused", false)
+                Effect::Refused
             }
             Outcome::NoEffect => {
                 self.progress().resource_id = None;
                 held.data.fail();
-                ("none", true)
+                Effect::None
             }
             Outcome::Unknown(doubt) => {
                 tracing::warn!(id = ?self.id, doubt = doubt.as_str(), "an attempt's effect is unknown");
                 held.data.phase = Phase::Unconfirmed(doubt);
-                ("unknown", true)
+                Effect::Unknown
             }
         };
-        telemetry::attempt_ended(effect);
+        (self.snapshot(held), effect)
+    }
+
+    /// Counts the attempt in the metrics and against its scope's budget.
+    pub(super) fn count(&self, effect: Effect) {
+        let (name, is_failure) = match effect {
+            Effect::Committed => ("committed", false),
+            Effect::Refused => ("refused", false),
+            Effect::None => ("none", true),
+            Effect::Unknown => ("unknown", true),
+        };
+        telemetry::attempt_ended(name);
         if is_failure && let Some(budget) = self.engine.settings().budget {
             self.engine.0.budgets.spend(budget, &self.id);
         }
-        self.snapshot(held)
     }
 
     /// Frees a claim whose handler never started, whether or not that claim has landed. If it has

@@ -5,21 +5,22 @@ use std::{
     ops::{Deref, DerefMut},
     panic::AssertUnwindSafe,
     sync::Arc,
+    time::Duration,
 };
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, TryFutureExt};
 use sqlx::PgConnection;
 use tokio::sync::{Mutex, OwnedMappedMutexGuard, OwnedMutexGuard};
 
 use super::{
-    Attempt, Delivery, Engine, Finished, Outcome, Work, answers, claim::Claim,
+    Attempt, Delivery, Effect, Engine, Finished, Outcome, Work, answers, claim::Claim,
     execution::Execution, register::Sight, telemetry, timing::within,
 };
 use crate::{
     decision::SOON,
     rejection::{Code, Rejection},
     store::{
-        PostgresStore, StoreError, Write, Written,
+        PostgresStore, Write, Written,
         postgres::transaction::{CommitError, RecordTransaction, TransactionClaim},
     },
 };
@@ -127,77 +128,87 @@ impl<W: Work> Execution<W> {
                 Some(Err(_)) => Err("the handler panicked"),
                 None => Err("the handler ran for too long"),
             };
-        match end(&claim, &lent, finished).await {
+        let (effect, answer) = end(&claim, lent, finished).await;
+        claim.count(effect);
+        match answer {
             Ok(delivery) => caller.deliver(delivery),
             Err(rejection) => caller.reject(rejection),
         }
     }
 }
 
-/// Commits or rolls back, and gives what the caller may then see.
+/// Commits or rolls back, and gives the attempt's effect and what the caller may then see.
 async fn end<T>(
     claim: &Claim,
-    lent: &Lent,
+    lent: Lent,
     finished: Result<Finished<T>, &'static str>,
-) -> Result<Delivery<T>, Rejection> {
-    let engine = &claim.engine;
-    // If the handler gave the transaction away, it rolls back when that borrower drops it.
-    let returned = within(engine.settings().store_timeout, lent.lock()).await;
-    let transaction = returned.and_then(|mut lent| lent.take());
-    let (outcome, answer) = match finished {
-        _ if transaction.is_none() => {
-            (Outcome::NoEffect, Err(rolled_back("the handler kept its transaction")))
-        }
-        Err(cause) => (Outcome::NoEffect, Err(rolled_back(cause).with_retry_after(Some(SOON)))),
-        Ok(Finished { outcome: Outcome::Committed { is_whole: false, .. }, .. }) => {
-            (Outcome::NoEffect, Err(rolled_back("its response is a stream or too large to store")))
-        }
-        Ok(Finished { outcome: Outcome::Unknown(_), delivery }) => {
-            (Outcome::NoEffect, Ok(delivery))
-        }
-        Ok(Finished { outcome, delivery }) => (outcome, Ok(delivery)),
+) -> (Effect, Result<Delivery<T>, Rejection>) {
+    let timeout = claim.engine.settings().store_timeout;
+    let Some(transaction) = take_back(lent, timeout).await else {
+        return (Effect::None, Err(rolled_back("the handler kept its transaction")));
     };
-    let commits = if let Outcome::Committed { keeps_writes, .. } = outcome {
-        Some(keeps_writes)
-    } else {
-        None
+    let ending = match finished {
+        Err(cause) => (Effect::None, Err(rolled_back(cause).with_retry_after(Some(SOON)))),
+        Ok(Finished { outcome, delivery }) => match outcome {
+            Outcome::Committed { is_whole: true, keeps_writes, .. } => {
+                let (write, _) = claim.final_write(&mut *claim.held.lock().await, outcome);
+                return match commit(&claim.engine, transaction, &write, keeps_writes).await {
+                    Ok(()) => (Effect::Committed, Ok(delivery)),
+                    Err(effect) => (effect, Err(not_committed(effect))),
+                };
+            }
+            Outcome::Committed { .. } => {
+                (Effect::None, Err(rolled_back("its response is a stream, broken or too large")))
+            }
+            Outcome::Unknown(_) => {
+                (Effect::None, Err(rolled_back("the handler could not tell whether it succeeded")))
+            }
+            Outcome::Refused => (Effect::Refused, Ok(delivery)),
+            Outcome::NoEffect => (Effect::None, Ok(delivery)),
+        },
     };
-    let write = claim.close(&mut *claim.held.lock().await, outcome);
-    match (transaction, commits) {
-        (Some(transaction), Some(keeps_writes)) => {
-            commit(engine, transaction, &write, keeps_writes).await?
-        }
-        (Some(transaction), None) => {
-            // A rollback that fails has closed its connection, which rolls back too.
-            within(engine.settings().store_timeout, transaction.rollback()).await;
-        }
-        (None, _) => {}
-    }
-    answer
+    // One that takes longer goes on in the background, and nothing can commit meanwhile.
+    within(timeout, transaction.rollback()).await;
+    ending
 }
 
+/// The transaction, unless the handler has given it to a borrower that keeps it past `timeout`.
+async fn take_back(lent: Lent, timeout: Duration) -> Option<RecordTransaction> {
+    let mut returned = Box::pin(async move { lent.lock().await.take() });
+    let transaction = within(timeout, &mut returned).await;
+    if transaction.is_none() {
+        // It rolls back once the borrower lets go, however long a clone of the attempt lives.
+        tokio::spawn(returned.map(drop));
+    }
+    transaction.flatten()
+}
+
+/// Fails with what is known of the effect.
 async fn commit(
     engine: &Engine,
     transaction: RecordTransaction,
     write: &Write,
     keeps_writes: bool,
-) -> Result<(), Rejection> {
-    let mut is_rolled_back = false;
-    let committing = transaction.commit(write, keeps_writes).map(|result| {
-        result.map_err(|error| -> StoreError {
-            is_rolled_back = matches!(error, CommitError::RolledBack(_));
-            let (CommitError::RolledBack(error) | CommitError::InDoubt(error)) = error;
+) -> Result<(), Effect> {
+    let mut effect = Effect::Unknown;
+    let committing = transaction.commit(write, keeps_writes).map_err(|error| match error {
+        CommitError::InDoubt(error) => error,
+        CommitError::RolledBack(error) => {
+            effect = Effect::None;
             error
-        })
+        }
     });
-    let Err(_) = engine.call("commit", committing).await else { return Ok(()) };
-    let message = if is_rolled_back {
+    engine.call("commit", committing).await.map_err(|_| effect)
+}
+
+fn not_committed(effect: Effect) -> Rejection {
+    let message = if effect == Effect::None {
         "This request had no effect, because its transaction could not commit. Retry with the same key."
     } else {
         "This request may have run: the database did not confirm its commit. Retry with this key, \
          which replays it if it did and runs it if it did not."
     };
-    Err(Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON)))
+    Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON))
 }
 
 fn rolled_back(cause: &str) -> Rejection {

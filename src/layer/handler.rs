@@ -107,7 +107,7 @@ fn judge(
     let trailers = tail.rest.trailers.as_deref();
     let stated = head.extensions.get::<Effect>().copied();
     let ending = match tail.error {
-        Some(_) => Ending { stated, doubt: Doubt::ResponseBroken, ..Ending::ERROR },
+        Some(_) => Ending { stated, doubt: Doubt::ResponseBroken, is_whole, ..Ending::ERROR },
         None => {
             let (inferred, is_success) =
                 config.classifier.classify(protocol, head, trailers, has_streamed);
