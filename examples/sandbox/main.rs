@@ -1,12 +1,13 @@
 //! A payments server on which every verdict can be provoked with curl. See `docs/sandbox.md`.
 
 mod ledger;
+mod pauses;
 mod payments;
 #[path = "../support/mod.rs"]
 mod support;
 mod switches;
 
-use std::{error::Error, path::PathBuf, sync::Arc, time::Duration};
+use std::{error::Error, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
 
 use axum::{Router, extract::Request, middleware::map_request, serve::ListenerExt};
 use clap::{Parser, ValueEnum};
@@ -21,6 +22,7 @@ const TENANT: &str = "x-tenant-id";
 
 /// A payments server on which every verdict can be provoked with curl.
 #[derive(Parser)]
+#[command(args_override_self = true)]
 struct Flags {
     /// The address to listen on [default: a free loopback port]
     #[arg(long, value_name = "ADDR")]
@@ -40,6 +42,15 @@ struct Flags {
     /// How long a duplicate waits for the in-flight result
     #[arg(long, value_name = "N", default_value_t = 0)]
     wait_ms: u64,
+    /// How long one store call may take
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    store_timeout_ms: Option<u64>,
+    /// How long a request's body may take to arrive
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    read_timeout_ms: Option<u64>,
+    /// How many operations may run or wait at once
+    #[arg(long, value_name = "N")]
+    max_operations: Option<NonZeroUsize>,
     /// The statuses and bodies of rejections
     #[arg(long, value_enum, ignore_case = true, default_value = "default")]
     dialect: DialectFlag,
@@ -83,7 +94,13 @@ async fn open_store(flags: &Flags) -> Result<()> {
         "memory" => serve(flags, payments, layer_on(MemoryStore::new())).await,
         #[cfg(feature = "redis")]
         "redis" => {
-            let connection = redis::Client::open(&*flags.store)?.get_connection_manager().await?;
+            // The driver's own limit of 500 ms a call would come before the store timeout.
+            let config = redis::aio::ConnectionManagerConfig::new()
+                .set_response_timeout(None)
+                .set_connection_timeout(Some(Duration::from_secs(5)))
+                .set_max_delay(Duration::from_secs(1));
+            let client = redis::Client::open(&*flags.store)?;
+            let connection = client.get_connection_manager_with_config(config).await?;
             serve(flags, payments, layer_on(tower_idempotency::RedisStore::new(connection).await))
                 .await
         }
@@ -127,7 +144,9 @@ async fn serve<S: Store>(
     if flags.reconcile {
         tokio::spawn(layer.engine().sweep(Duration::from_secs(1)));
     }
-    let mut app = Router::new()
+    let mut app = payments
+        .pauses
+        .routes(layer.engine().clone())
         .nest("/v1", payments.clone().routes(&["/charges", "/refunds"]).layer(layer.clone()))
         .nest("/v2", payments.routes(&["/charges"]).layer(layer.clone()))
         .layer(map_request(default_tenant));
@@ -152,6 +171,15 @@ fn configure<S: Store>(
     }
     if let Some(retention) = flags.retention_ms {
         layer = layer.retention(Duration::from_millis(retention));
+    }
+    if let Some(timeout) = flags.store_timeout_ms {
+        layer = layer.store_timeout(Duration::from_millis(timeout));
+    }
+    if let Some(timeout) = flags.read_timeout_ms {
+        layer = layer.read_timeout(Duration::from_millis(timeout));
+    }
+    if let Some(operations) = flags.max_operations {
+        layer = layer.max_operations(operations.get());
     }
     if flags.require_key {
         layer = layer.require_key();

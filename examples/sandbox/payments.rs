@@ -12,7 +12,6 @@ use axum::{
 use http::{HeaderMap, StatusCode, header};
 use http_body_util::BodyExt;
 use serde_json::json;
-use tokio::time::sleep;
 use tower_idempotency::{
     Attempt, Effect, Reconciler, Record, Reply, Resolution, store::async_trait,
 };
@@ -20,12 +19,14 @@ use tower_idempotency::{
 use crate::{
     Result, TENANT,
     ledger::{Ledger, Line},
+    pauses::Pauses,
     switches::Switches,
 };
 
 #[derive(Clone)]
 pub(crate) struct Payments {
     pub(crate) ledger: Arc<Ledger>,
+    pub(crate) pauses: Pauses,
     /// Set in transactional mode, where the effect is a row instead of a line.
     #[cfg(feature = "postgres")]
     pub(crate) database: Option<sqlx::PgPool>,
@@ -35,6 +36,7 @@ impl Payments {
     pub(crate) fn new(ledger: Ledger) -> Self {
         Self {
             ledger: Arc::new(ledger),
+            pauses: Pauses::default(),
             #[cfg(feature = "postgres")]
             database: None,
         }
@@ -91,9 +93,7 @@ async fn pay(
             return failure(StatusCode::BAD_REQUEST, "the body was cut off");
         }
     }
-    if let Some(time) = switches.before {
-        sleep(time).await;
-    }
+    payments.pauses.take(switches.before).await;
     if let Some(status) = switches.refuse {
         return failure(status, "refused, as asked");
     }
@@ -114,9 +114,7 @@ async fn pay(
         return failure(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string());
     }
 
-    if let Some(time) = switches.after {
-        sleep(time).await;
-    }
+    payments.pauses.take(switches.after).await;
     assert!(!switches.panic, "panicking, as asked");
     let mut response = created(uri.path(), &line.id);
     if let Some(status) = switches.status {

@@ -1,16 +1,16 @@
 //! The `X-Sandbox` header, which tells the handler how to misbehave.
 
-use std::time::Duration;
-
 use http::{HeaderMap, StatusCode};
+
+use crate::pauses::Pause;
 
 /// Keeps a mistyped size from exhausting the machine.
 const MAX_BYTES: usize = 1 << 30;
 
 #[derive(Default)]
 pub(crate) struct Switches {
-    pub(crate) before: Option<Duration>,
-    pub(crate) after: Option<Duration>,
+    pub(crate) before: Option<Pause>,
+    pub(crate) after: Option<Pause>,
     pub(crate) status: Option<StatusCode>,
     pub(crate) refuse: Option<StatusCode>,
     pub(crate) no_effect: bool,
@@ -35,10 +35,10 @@ impl Switches {
     fn set(&mut self, switch: &str) -> Option<()> {
         let (name, value) = switch.split_once('=').unwrap_or((switch, ""));
         match (name.trim(), value.trim()) {
-            ("before", ms) => self.before = Some(Duration::from_millis(ms.parse().ok()?)),
-            ("after", ms) => self.after = Some(Duration::from_millis(ms.parse().ok()?)),
-            ("status", status) => self.status = Some(status.parse().ok()?),
-            ("refuse", status) => self.refuse = Some(status.parse().ok()?),
+            ("before", pause) => self.before = Some(Pause::parse(pause)?),
+            ("after", pause) => self.after = Some(Pause::parse(pause)?),
+            ("status", status) => self.status = Some(final_status(status)?),
+            ("refuse", status) => self.refuse = Some(final_status(status)?),
             ("no-effect", "") => self.no_effect = true,
             ("panic", "") => self.panic = true,
             ("bytes", size) => self.bytes = Some(size.parse().ok().filter(|&n| n <= MAX_BYTES)?),
@@ -46,4 +46,8 @@ impl Switches {
         }
         Some(())
     }
+}
+
+fn final_status(text: &str) -> Option<StatusCode> {
+    text.parse().ok().filter(|status: &StatusCode| !status.is_informational())
 }
