@@ -100,4 +100,7 @@ mod manual {
     mod grpc {}
     #[doc = include_str!("../docs/webhooks-and-queues.md")]
     mod webhooks_and_queues {}
+    #[cfg(all(feature = "axum", feature = "postgres"))]
+    #[doc = include_str!("../docs/transactions.md")]
+    mod transactions {}
 }

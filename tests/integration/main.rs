@@ -9,8 +9,12 @@ mod jobs;
 mod layer;
 mod observability;
 mod operators;
+#[cfg(all(unix, feature = "admin", feature = "postgres", feature = "redis", feature = "sqlite"))]
+mod processes;
 mod reconciling;
 mod servers;
 mod simulation;
 mod stores;
 mod support;
+#[cfg(all(feature = "axum", feature = "postgres"))]
+mod transactional;

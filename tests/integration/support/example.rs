@@ -46,13 +46,16 @@ impl Example {
     /// Starts a server, and waits until it listens.
     pub(crate) async fn start(name: &str, arguments: &[&str]) -> Self {
         let mut command = Self::command(name);
-        let mut child =
-            command.args(arguments).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        Self::run(command.args(arguments).stderr(Stdio::null())).await
+    }
+
+    /// Starts the server of a prepared command, and waits until it listens.
+    pub(crate) async fn run(command: &mut Command) -> Self {
+        let mut child = command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let line = timeout(PATIENCE, lines.next_line()).await.unwrap().unwrap().unwrap_or_default();
         let address = line.strip_prefix("listening on http://").and_then(|text| text.parse().ok());
-        let address =
-            address.unwrap_or_else(|| panic!("{name} {arguments:?} did not start: {line:?}"));
+        let address = address.unwrap_or_else(|| panic!("{command:?} did not start: {line:?}"));
         tokio::spawn(async move { while let Ok(Some(_)) = lines.next_line().await {} });
         Self { child, address }
     }
@@ -61,9 +64,13 @@ impl Example {
         Client::http1(self.address)
     }
 
+    pub(crate) fn pid(&self) -> u32 {
+        self.child.id().unwrap()
+    }
+
     /// Sends a signal, such as `STOP`.
     pub(crate) fn signal(&self, name: &str) {
-        let script = format!("kill -{name} {}", self.child.id().unwrap());
+        let script = format!("kill -{name} {}", self.pid());
         assert!(std::process::Command::new("sh").args(["-c", &script]).status().unwrap().success());
     }
 

@@ -1,0 +1,152 @@
+//! Compares the effects, the records and what clients were told.
+
+use std::{collections::BTreeMap, fmt};
+
+use axum::body::Body;
+use fastrand::Rng;
+use futures_util::{StreamExt, stream};
+use http::Request;
+use serde_json::Value;
+use tokio::time::{Instant, sleep};
+
+use super::clients::{Clients, Name, Told, charge};
+use crate::{
+    processes::rig::{Rig, admin, id_in},
+    support::{Answer, PATIENCE, eventually, millis},
+};
+
+#[derive(Clone, Default)]
+pub(super) struct Books {
+    told: Vec<Told>,
+    /// The ids of each operation's effects.
+    effects: BTreeMap<Name, Vec<String>>,
+    /// The state of each record.
+    records: BTreeMap<Name, String>,
+    /// The id that each operation with an effect replays at the end, if it replays.
+    replays: BTreeMap<Name, Option<String>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Violation {
+    /// There is more than one effect.
+    Doubled(Name),
+    /// A client was told of an effect that is not there.
+    Lost(Name),
+    /// A retry does not get the effect's response.
+    NotReplayed(Name),
+    /// An effect has no committed record.
+    Unrecorded(Name),
+    /// A committed record has no effect.
+    Invented(Name),
+    Unsettled(Name),
+    WrongAnswer(Name, String),
+}
+
+impl Books {
+    /// The records are read before any retry is sent, so only the sweep can have settled them.
+    pub(super) async fn read(rig: &Rig, clients: &Clients, told: Vec<Told>) -> Self {
+        let deadline = Instant::now() + PATIENCE;
+        for filter in ["state=in_flight", "state=unconfirmed"] {
+            while !list(clients, filter).await.is_empty() && Instant::now() < deadline {
+                sleep(millis(100)).await;
+            }
+        }
+        let mut books = Self { told, records: list(clients, "").await, ..Self::default() };
+        for effect in rig.effects().await {
+            books.effects.entry((effect.tenant, effect.key.unwrap())).or_default().push(effect.id);
+        }
+        let replay = async |(n, name): (usize, &Name)| {
+            let answer = ask(clients, n % 2, || charge(name, &mut Rng::with_seed(0))).await;
+            (name.clone(), (answer.gist() == "201 replay").then(|| id_in(&answer)))
+        };
+        let replays = stream::iter(books.effects.keys().enumerate()).map(replay);
+        books.replays = replays.buffer_unordered(16).collect().await;
+        books
+    }
+
+    pub(super) fn audit(&self) -> Vec<Violation> {
+        use Violation::*;
+        let mut found = Vec::new();
+        let mut check = |holds: bool, violation: fn(Name) -> Violation, name: &Name| {
+            found.extend((!holds).then(|| violation(name.clone())));
+        };
+        for (name, ids) in &self.effects {
+            check(ids.len() == 1, Doubled, name);
+            check(self.records.get(name).is_some_and(|s| s == "committed"), Unrecorded, name);
+            check(self.replays[name].as_ref() == ids.first(), NotReplayed, name);
+        }
+        for (name, state) in &self.records {
+            check(state == "committed" || state == "failed", Unsettled, name);
+            check(state != "committed" || self.effects.contains_key(name), Invented, name);
+        }
+        for Told { name, ids, .. } in &self.told {
+            let effects = self.effects.get(name).map_or(&[][..], Vec::as_slice);
+            check(ids.iter().all(|id| effects.contains(id)), Lost, name);
+        }
+        for Told { name, wrongs, .. } in &self.told {
+            found.extend(wrongs.iter().map(|answer| WrongAnswer(name.clone(), answer.clone())));
+        }
+        found
+    }
+}
+
+impl fmt::Display for Books {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (all, effects) = (self.told.len(), self.effects.values().flatten().count());
+        let acknowledged = self.told.iter().filter(|told| !told.ids.is_empty()).count();
+        let cut_off: usize = self.told.iter().map(|told| told.cut_off).sum();
+        write!(f, "{all} operations ({acknowledged} acknowledged), {effects} effects, ")?;
+        write!(f, "{cut_off} requests cut off")
+    }
+}
+
+/// A loaded machine may make the store time out.
+async fn ask(clients: &Clients, server: usize, request: impl Fn() -> Request<Body>) -> Answer {
+    let ask = async || clients.send(server, request()).await.filter(|answer| answer.status != 503);
+    eventually("an answer", ask).await
+}
+
+async fn list(clients: &Clients, filter: &str) -> BTreeMap<Name, String> {
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let (mut records, mut cursor) = (BTreeMap::new(), String::new());
+    loop {
+        let route = format!("records?limit=1000&cursor={cursor}&{filter}");
+        let page = ask(clients, 0, || admin(&route)).await.json();
+        for item in page["items"].as_array().unwrap() {
+            records.insert((text(&item["scope"]), text(&item["key"])), text(&item["state"]));
+        }
+        match &page["next"] {
+            Value::Null => return records,
+            next => cursor = text(next),
+        }
+    }
+}
+
+#[test]
+fn each_kind_of_violation_is_found() {
+    use Violation::*;
+    let name = || ("acme".to_owned(), "k".to_owned());
+    let sound = Books {
+        told: vec![Told { name: name(), ids: vec!["1".into()], ..Told::default() }],
+        effects: [(name(), vec!["1".into()])].into(),
+        records: [(name(), "committed".into())].into(),
+        replays: [(name(), Some("1".into()))].into(),
+    };
+    let audit_after = |damage: &dyn Fn(&mut Books)| {
+        let mut books = sound.clone();
+        damage(&mut books);
+        books.audit()
+    };
+    assert_eq!(sound.audit(), []);
+    let doubled = audit_after(&|books| books.effects.get_mut(&name()).unwrap().push("2".into()));
+    assert_eq!(doubled, [Doubled(name())]);
+    assert_eq!(audit_after(&|books| books.effects.clear()), [Invented(name()), Lost(name())]);
+    assert_eq!(audit_after(&|books| books.told[0].ids.push("2".into())), [Lost(name())]);
+    assert_eq!(audit_after(&|books| books.records.clear()), [Unrecorded(name())]);
+    let other_replay = audit_after(&|books| _ = books.replays.insert(name(), Some("2".into())));
+    assert_eq!(other_replay, [NotReplayed(name())]);
+    let unknown = audit_after(&|books| _ = books.records.insert(name(), "unconfirmed".into()));
+    assert_eq!(unknown, [Unrecorded(name()), Unsettled(name())]);
+    let refused = audit_after(&|books| books.told[0].wrongs.push("409".into()));
+    assert_eq!(refused, [WrongAnswer(name(), "409".into())]);
+}

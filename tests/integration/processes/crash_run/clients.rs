@@ -1,0 +1,133 @@
+//! Clients that retry, race themselves or give up, and remember what they were told.
+
+use std::sync::{Arc, Mutex};
+
+use axum::body::Body;
+use fastrand::Rng;
+use http::Request;
+use tokio::{
+    sync::Semaphore,
+    task::JoinHandle,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::{
+    processes::rig::{id_in, switched},
+    support::{Answer, Client, Edit, PATIENCE, TENANT, millis},
+};
+
+/// A tenant and a key.
+pub(super) type Name = (String, String);
+
+/// What the clients of one operation saw.
+#[derive(Clone, Default)]
+pub(super) struct Told {
+    pub(super) name: Name,
+    /// The id in each success.
+    pub(super) ids: Vec<String>,
+    /// Answers that no client should get, or the lack of one.
+    pub(super) wrongs: Vec<String>,
+    /// How many requests broke off without an answer.
+    pub(super) cut_off: usize,
+}
+
+pub(super) struct Clients {
+    /// A server is taken out before it is killed, since its port may then become a stranger's.
+    servers: Mutex<[Option<Client>; 2]>,
+    operations: Arc<Semaphore>,
+    requests: Semaphore,
+    is_transactional: bool,
+}
+
+impl Clients {
+    pub(super) fn new(is_transactional: bool) -> Self {
+        let (operations, requests) = (Arc::new(Semaphore::new(64)), Semaphore::new(24));
+        Self { servers: Mutex::default(), operations, requests, is_transactional }
+    }
+
+    pub(super) fn route(&self, server: usize, client: Option<Client>) {
+        self.servers.lock().unwrap()[server] = client;
+    }
+
+    /// Starts an operation, once there is room for it. Three tenants use each key.
+    pub(super) async fn begin(
+        self: &Arc<Self>,
+        number: usize,
+        mut random: Rng,
+    ) -> JoinHandle<Told> {
+        let (clients, room) = (self.clone(), self.operations.clone().acquire_owned().await);
+        let name = (format!("tenant-{}", number % 3), format!("key-{}", number / 3));
+        tokio::spawn(async move {
+            let _room = room;
+            match random.u8(..10) {
+                0 | 1 => clients.abandon(name, random).await,
+                2 | 3 => {
+                    let twin = clients.insist(name.clone(), 0, random.fork());
+                    let (twin, mut told) = tokio::join!(twin, clients.insist(name, 1, random));
+                    told.ids.extend(twin.ids);
+                    told.wrongs.extend(twin.wrongs);
+                    told.cut_off += twin.cut_off;
+                    told
+                }
+                _ => clients.insist(name, random.usize(..2), random).await,
+            }
+        })
+    }
+
+    /// Sends a request to `server`, or to the other one if that is down. `None` if it breaks off.
+    pub(super) async fn send(&self, server: usize, request: Request<Body>) -> Option<Answer> {
+        let _turn = self.requests.acquire().await;
+        self.send_now(server, request).await
+    }
+
+    async fn send_now(&self, server: usize, request: Request<Body>) -> Option<Answer> {
+        let servers = self.servers.lock().unwrap().clone();
+        let client = servers[server].as_ref().or(servers[1 - server].as_ref())?;
+        client.try_send(request).await.ok()
+    }
+
+    /// Sends once, may hang up before the answer, and never comes back.
+    async fn abandon(&self, name: Name, mut random: Rng) -> Told {
+        let _turn = self.requests.acquire().await;
+        let answer = self.send_now(random.usize(..2), charge(&name, &mut random));
+        let mut told = Told { name, ..Told::default() };
+        if let Ok(answer) = timeout(millis(random.u64(1..150)), answer).await {
+            self.note(answer, &mut told);
+        }
+        told
+    }
+
+    async fn insist(&self, name: Name, mut server: usize, mut random: Rng) -> Told {
+        let (mut told, deadline) =
+            (Told { name, ..Told::default() }, Instant::now() + 2 * PATIENCE);
+        loop {
+            self.note(self.send(server, charge(&told.name, &mut random)).await, &mut told);
+            if Instant::now() > deadline {
+                told.wrongs.push("no success in time".to_owned());
+            }
+            if !told.ids.is_empty() || !told.wrongs.is_empty() {
+                return told;
+            }
+            sleep(millis(random.u64(20..400))).await;
+            server = random.usize(..2);
+        }
+    }
+
+    fn note(&self, answer: Option<Answer>, told: &mut Told) {
+        let Some(answer) = answer else { return told.cut_off += 1 };
+        match (answer.status, answer.code()) {
+            (201, None) => told.ids.push(id_in(&answer)),
+            (_, Some("IN_FLIGHT" | "STORE_UNAVAILABLE" | "LIMIT_REACHED")) => {}
+            (_, Some("RECONCILE_REQUIRED")) if !self.is_transactional => {}
+            // The handler's own answer, when its INSERT meets a database that has been killed.
+            (500, None) if self.is_transactional => {}
+            _ => told.wrongs.push(answer.gist()),
+        }
+    }
+}
+
+/// Pauses on both sides of the effect give a kill somewhere to land.
+pub(super) fn charge((tenant, key): &Name, random: &mut Rng) -> Request<Body> {
+    let switches = format!("before={},after={}", random.u8(..20), random.u8(..20));
+    switched(key, &switches).with(TENANT, tenant)
+}

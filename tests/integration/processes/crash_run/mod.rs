@@ -1,0 +1,155 @@
+//! Two servers and their store are killed at random under load, and then the books are audited.
+//!
+//! The long run: `CRASH_ROUNDS=150 cargo test --all-features --test integration crash_run -- --nocapture`.
+//! `CRASH_SEED` repeats a run's choices, though not its timing.
+
+mod audit;
+mod clients;
+
+use std::{env, sync::Arc};
+
+use fastrand::Rng;
+use tokio::{task::spawn_blocking, time::Instant};
+
+use self::{
+    audit::{Books, Violation},
+    clients::Clients,
+};
+use super::rig::{Rig, Sandbox};
+use crate::servers::{PostgresServer, RedisServer, sqlite_url};
+
+/// Each round starts this many operations, and kills one server among them.
+const OPERATIONS_PER_ROUND: usize = 100;
+
+/// The store is killed as well in one round of this many.
+const ROUNDS_PER_RESTART: usize = 8;
+
+/// Kills the store's server, and starts it on the same data.
+type Restart = Arc<dyn Fn() + Send + Sync>;
+
+struct Cluster {
+    rig: Rig,
+    restart: Option<Restart>,
+    servers: [Option<Sandbox>; 2],
+    clients: Arc<Clients>,
+    kills: usize,
+    restarts: usize,
+}
+
+impl Cluster {
+    /// Kills the `victims`, and the store too if asked, and brings them all back.
+    async fn strike(&mut self, victims: &[usize], with_store: bool) {
+        for &victim in victims {
+            self.clients.route(victim, None);
+            if let Some(server) = self.servers[victim].take() {
+                server.process.kill().await;
+                self.kills += 1;
+            }
+        }
+        if let Some(restart) = self.restart.clone().filter(|_| with_store) {
+            spawn_blocking(move || restart()).await.unwrap();
+            self.restarts += 1;
+        }
+        let flags = if self.rig.is_transactional { "" } else { "--reconcile --lease-ms 1000" };
+        for &victim in victims {
+            let server = self.rig.start(&format!("--store-timeout-ms 5000 {flags}")).await;
+            self.clients.route(victim, Some(server.process.client()));
+            self.servers[victim] = Some(server);
+        }
+    }
+}
+
+fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
+    let text = env::var(name).ok()?;
+    Some(text.trim().parse().unwrap_or_else(|_| panic!("{name} must be a number, not {text:?}")))
+}
+
+async fn crash_run(
+    name: &str,
+    rig: Rig,
+    restart: Option<Restart>,
+    rounds: usize,
+) -> Vec<Violation> {
+    let (seed, start) = (setting("CRASH_SEED").unwrap_or(1), Instant::now());
+    let mut random = Rng::with_seed(seed);
+    let clients = Arc::new(Clients::new(rig.is_transactional));
+    let servers = [None, None];
+    let mut cluster =
+        Cluster { rig, restart, servers, clients: clients.clone(), kills: 0, restarts: 0 };
+    cluster.strike(&[0, 1], false).await;
+
+    // However the kills fall, two keys that no client comes back for lose their owner.
+    for switch in ["before=hold", "after=hold"] {
+        cluster.servers[0].as_ref().unwrap().hold(switch, switch).await;
+    }
+    let mut operations = Vec::new();
+    for round in 0..rounds {
+        let (victim, with_store) = ([random.usize(..2)], round % ROUNDS_PER_RESTART == 1);
+        let before = random.usize(..OPERATIONS_PER_ROUND);
+        let mut load = async |count: usize| {
+            for _ in 0..count {
+                operations.push(clients.begin(operations.len(), random.fork()).await);
+            }
+        };
+        load(before).await;
+        tokio::join!(load(OPERATIONS_PER_ROUND - before), cluster.strike(&victim, with_store));
+    }
+    let mut told = Vec::new();
+    for operation in operations {
+        told.push(operation.await.unwrap());
+    }
+    let (kills, restarts) = (cluster.kills, cluster.restarts);
+
+    // From here on nothing runs, and only what is on disk is known.
+    cluster.strike(&[0, 1], true).await;
+    let books = Books::read(&cluster.rig, &clients, told).await;
+    let (violations, log) = (books.audit(), cluster.rig.log());
+    let settled = |applied| log.matches(&format!("applied={applied}")).count();
+    let (applied, not_applied) = (settled(true), settled(false));
+    println!(
+        "{name}, seed {seed}: {books}, {kills} server kills, {restarts} store restarts, reconciled \
+         {applied} as applied and {not_applied} as not applied, {} violations, {:.0?}",
+        violations.len(),
+        start.elapsed(),
+    );
+    violations
+}
+
+async fn keeps_the_promise(name: &str, rig: Rig, restart: Option<Restart>) {
+    let violations = crash_run(name, rig, restart, setting("CRASH_ROUNDS").unwrap_or(3)).await;
+    assert_eq!(violations, []);
+}
+
+#[tokio::test]
+async fn sqlite_keeps_the_promise() {
+    keeps_the_promise("SQLite", Rig::new(sqlite_url().await), None).await;
+}
+
+#[tokio::test]
+async fn redis_keeps_the_promise() {
+    let redis = RedisServer::start(&[]);
+    keeps_the_promise("Redis", Rig::new(redis.url()), Some(Arc::new(move || redis.restart())))
+        .await;
+}
+
+#[tokio::test]
+async fn postgres_keeps_the_promise() {
+    let postgres = PostgresServer::start(&[]);
+    let rig = Rig::new(postgres.url());
+    keeps_the_promise("PostgreSQL", rig, Some(Arc::new(move || postgres.restart()))).await;
+}
+
+#[tokio::test]
+async fn transactional_mode_keeps_the_promise() {
+    let postgres = PostgresServer::start(&[]);
+    let rig = Rig::transactional(postgres.url());
+    keeps_the_promise("transactional", rig, Some(Arc::new(move || postgres.restart()))).await;
+}
+
+#[tokio::test]
+async fn memory_stores_which_share_and_keep_nothing_are_caught() {
+    let violations = crash_run("memory (must fail)", Rig::new("memory"), None, 1).await;
+    assert!(violations.iter().any(|violation| matches!(violation, Violation::Doubled(_))));
+    assert!(violations.iter().any(|violation| matches!(violation, Violation::Unrecorded(_))));
+    assert!(violations.iter().any(|violation| matches!(violation, Violation::NotReplayed(_))));
+}

@@ -1,0 +1,198 @@
+//! Sandbox servers that share a store and a ledger.
+
+use std::{
+    fs::{self, File},
+    ops::Deref,
+};
+
+use axum::{BoxError, body::Body};
+use futures_util::future::join_all;
+use http::Request;
+use serde::Deserialize;
+use serde_json::Value;
+use sqlx::{Connection, PgConnection};
+use tempfile::TempDir;
+use tokio::{process::Command, task::JoinHandle};
+
+use crate::support::{Answer, Client, Edit, Example, eventually, keyed, post};
+
+/// Short enough to wait for, and long enough to be renewed on a loaded machine.
+pub(super) const SHORT_LEASE: &str = "--lease-ms 2000";
+
+pub(super) struct Rig {
+    pub(super) store: String,
+    pub(super) is_transactional: bool,
+    directory: TempDir,
+}
+
+/// One execution: a line of the ledger, or a row of `sandbox_payments`.
+#[derive(Clone, Debug, Deserialize)]
+pub(super) struct Effect {
+    pub(super) id: String,
+    pub(super) tenant: String,
+    pub(super) key: Option<String>,
+}
+
+impl Rig {
+    pub(super) fn new(store: impl Into<String>) -> Self {
+        Self { store: store.into(), is_transactional: false, directory: TempDir::new().unwrap() }
+    }
+
+    pub(super) fn transactional(store: String) -> Self {
+        Self { is_transactional: true, ..Self::new(store) }
+    }
+
+    /// A server's command. Its `flags` override the ones that every server here has.
+    pub(super) fn command(&self, flags: &str) -> Command {
+        let log = File::options().create(true).append(true).open(self.directory.path().join("log"));
+        let mut command = Example::command("sandbox");
+        command
+            .args(["--store", &self.store, "--ledger"])
+            .arg(self.directory.path().join("ledger"))
+            .args(["--admin-token", "secret", "--store-timeout-ms", "60000"])
+            .args(self.is_transactional.then_some("--transactional"))
+            .args(flags.split_whitespace())
+            .stderr(log.unwrap());
+        command
+    }
+
+    pub(super) async fn start(&self, flags: &str) -> Sandbox {
+        Sandbox::new(Example::run(&mut self.command(flags)).await)
+    }
+
+    /// Starts two servers at once.
+    pub(super) async fn pair(&self, first: &str, second: &str) -> (Sandbox, Sandbox) {
+        tokio::join!(self.start(first), self.start(second))
+    }
+
+    /// What all the servers have logged.
+    pub(super) fn log(&self) -> String {
+        fs::read_to_string(self.directory.path().join("log")).unwrap()
+    }
+
+    pub(super) async fn effects(&self) -> Vec<Effect> {
+        if self.is_transactional {
+            let mut database = PgConnection::connect(&self.store).await.unwrap();
+            let rows = sqlx::query_as("SELECT id, tenant, key FROM sandbox_payments");
+            let rows = rows.fetch_all(&mut database).await.unwrap();
+            return rows.into_iter().map(|(id, tenant, key)| Effect { id, tenant, key }).collect();
+        }
+        let ledger = fs::read_to_string(self.directory.path().join("ledger")).unwrap();
+        ledger.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The ids of one key's effects.
+    pub(super) async fn ids(&self, key: &str) -> Vec<String> {
+        let effects = self.effects().await.into_iter();
+        effects
+            .filter(|effect| effect.key.as_deref() == Some(key))
+            .map(|effect| effect.id)
+            .collect()
+    }
+}
+
+/// One server, which is also its own client.
+pub(super) struct Sandbox {
+    pub(super) process: Example,
+    client: Client,
+}
+
+impl Deref for Sandbox {
+    type Target = Client;
+
+    fn deref(&self) -> &Client {
+        &self.client
+    }
+}
+
+pub(super) type Pending = JoinHandle<Result<Answer, BoxError>>;
+
+impl Sandbox {
+    pub(super) fn new(process: Example) -> Self {
+        Self { client: process.client(), process }
+    }
+
+    pub(super) async fn gist(&self, request: Request<Body>) -> String {
+        self.send(request).await.gist()
+    }
+
+    /// Starts a charge with the switch `before=hold` or `after=hold`, and waits until it is held.
+    pub(super) async fn hold(&self, key: &str, switch: &str) -> Pending {
+        let send = || tokio::spawn(self.try_send(switched(key, switch)));
+        let (held, mut pending) = (self.count("held").await, send());
+        eventually("a held handler", async || {
+            // On a loaded machine, a claim can take longer than a short lease.
+            if pending.is_finished() {
+                let answer = std::mem::replace(&mut pending, send()).await.unwrap().unwrap();
+                assert_eq!(answer.gist(), "503 STORE_UNAVAILABLE");
+            }
+            (self.count("held").await > held).then_some(())
+        })
+        .await;
+        pending
+    }
+
+    pub(super) async fn release(&self) {
+        assert_eq!(self.send(post("/release", "")).await.status, 204);
+    }
+
+    /// How many handlers are `held`, or how many `operations` are running or waiting.
+    pub(super) async fn count(&self, name: &str) -> usize {
+        let status = self.send(post("/status", "").by("GET")).await.json();
+        status[name].as_u64().unwrap() as usize
+    }
+
+    pub(super) async fn reaches(&self, name: &str, count: usize) {
+        let what = format!("{count} {name}");
+        eventually(&what, async || (self.count(name).await == count).then_some(())).await;
+    }
+
+    /// A key's record, or null.
+    pub(super) async fn record(&self, key: &str) -> Value {
+        let answer = self.send(admin(&format!("record?scope=acme&key={key}"))).await;
+        assert!(matches!(answer.status, 200 | 404), "{answer:?}");
+        if answer.status == 200 { answer.json() } else { Value::Null }
+    }
+
+    pub(super) async fn sees(&self, key: &str, state: &str) -> Value {
+        let ask = async || Some(self.record(key).await).filter(|record| record["state"] == state);
+        eventually(&format!("the state {state}"), ask).await
+    }
+
+    /// Retries a charge as a client would, until it is given.
+    pub(super) async fn insist(&self, key: &str) -> Answer {
+        eventually("a charge", async || {
+            let answer = self.send(keyed(key)).await;
+            assert!(answer.status == 201 || answer.header("retry-after").is_some(), "{answer:?}");
+            (answer.status == 201).then_some(answer)
+        })
+        .await
+    }
+}
+
+/// Sends a charge 16 times at once, to two servers.
+pub(super) async fn race(servers: [&Sandbox; 2], key: &str) -> Vec<Answer> {
+    join_all((0..16).map(|n| servers[n % 2].insist(key))).await
+}
+
+/// Checks that every answer is the key's only effect, and gives how many of them ran it.
+pub(super) async fn runs_among(answers: &[Answer], rig: &Rig, key: &str) -> usize {
+    let ids = rig.ids(key).await;
+    for answer in answers {
+        assert_eq!(ids, [id_in(answer)]);
+    }
+    answers.iter().filter(|answer| !answer.is_replay()).count()
+}
+
+pub(super) fn switched(key: &str, switches: &str) -> Request<Body> {
+    keyed(key).with("x-sandbox", switches)
+}
+
+/// A GET of an operator route.
+pub(super) fn admin(route: &str) -> Request<Body> {
+    post(&format!("/admin/{route}"), "").by("GET").with("authorization", "Bearer secret")
+}
+
+pub(super) fn id_in(answer: &Answer) -> String {
+    answer.json()["id"].as_str().unwrap_or_else(|| panic!("no id in {answer:?}")).to_owned()
+}
