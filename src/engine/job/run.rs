@@ -101,7 +101,6 @@ where
             Outcome::Committed { .. } => Effect::Committed,
             Outcome::Refused => Effect::Refused,
             Outcome::NoEffect => Effect::None,
-            Outcome::Unknown(_) if attempt.is_transactional() => Effect::None,
             Outcome::Unknown(_) => Effect::Unknown,
         };
         let result = result.map_err(|error| {
