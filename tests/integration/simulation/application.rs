@@ -56,12 +56,13 @@ fn layer(node: &Arc<Node>) -> IdempotencyLayer<Link> {
         .lease(ms(LEASE))
         .store_timeout(ms(STORE_TIMEOUT))
         .run_timeout(ms(RUN_TIMEOUT))
+        .failure_limit(if plan.has_low_limits { 1 } else { 5 }, ms(70))
         .retention(plan.retention.map(ms));
     if plan.waits {
         layer = layer.wait(ms(70));
     }
     if plan.has_low_limits {
-        layer = layer.failure_limit(1, ms(70)).budget(2, ms(150)).max_operations(2);
+        layer = layer.budget(2, ms(150)).max_operations(2);
     }
     if plan.settler != Settler::Operator {
         let node = node.clone();

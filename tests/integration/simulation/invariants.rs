@@ -7,7 +7,7 @@ use super::{
     plan::{Key, MS, Plan, STORE_TIMEOUT, TOMBSTONE_LIFE, Time},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Invariant {
     /// A key has at most one effect, until its response has been kept for the whole retention.
     OneEffect,

@@ -25,7 +25,7 @@ mod settlers;
 mod world;
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, BTreeSet, HashMap},
     env,
     fmt::Write,
     ops::Range,
@@ -219,7 +219,7 @@ fn report(seed: u64) -> String {
         }
         text.push('\n');
     }
-    let broken: Vec<_> = broken.iter().map(|(invariant, _)| invariant).collect();
+    let broken: BTreeSet<_> = broken.iter().map(|(invariant, _)| invariant).collect();
     format!(
         "{text}Seed {seed} breaks {broken:?}. Replay it with:\n\
          SIMULATION_START={seed} SIMULATION_SEEDS=1 cargo test --test integration every_seed"
