@@ -66,7 +66,11 @@ pub(super) enum Event {
         owner: usize,
         delay: Time,
     },
-    /// The store has dealt with the write by which `owner` ends its claim.
+    /// `owner` sent a write that ends its claim.
+    Releasing {
+        owner: usize,
+    },
+    /// That write was answered. Unless `owner` sends another at once, it takes its claim for ended.
     Released {
         owner: usize,
     },

@@ -122,6 +122,7 @@ impl Past {
                     self.released.contains(&owner) && delay < (TOMBSTONE_LIFE - STORE_TIMEOUT) * MS;
                 require(NoClaimAfterRelease, !is_fenced);
             }
+            Event::Releasing { owner } => self.released.retain(|&other| other != owner),
             Event::Released { owner } => self.released.push(owner),
             Event::Settled => self.is_settled = true,
             Event::Saw(..) => {}

@@ -15,7 +15,7 @@ use super::{
     history::{Event, Receipt},
     node::{Node, pass},
     plan::STORE_TIMEOUT,
-    world::{Parcel, Put},
+    world::{Parcel, Put, Role},
 };
 
 pub(super) struct Link {
@@ -107,8 +107,17 @@ impl Link {
         let sent_at = self.node.now();
         let put = || Put { id: id.clone(), expected, write: write.clone(), role, sent_at };
         let mut unanswered = Unanswered(&self.node, Receipt::within(write.bytes()));
+        if let Role::Release { owner } = role {
+            self.node.log(Event::Releasing { owner });
+        }
         let written = self.call(|reply| Parcel::Put(put(), reply)).await?;
         unanswered.1 = None;
+        // A record that is in the way keeps the claim out too, unless it is about to expire.
+        if let Role::Release { owner } = role
+            && (matches!(written, Written::Applied) || self.node.plan.retention.is_none())
+        {
+            self.node.log(Event::Released { owner });
+        }
         Ok(written)
     }
 }

@@ -188,19 +188,11 @@ impl World {
             Some(expected) => self.store.replace(self.place_of(&id), expected, &write),
         });
 
-        let is_applied = matches!(written, Written::Applied);
-        if is_applied {
+        if let Written::Applied = written {
             self.history.push((self.now, Event::Stored(key_of(id.scope(), id.key()), receipt)));
-        }
-        match role {
-            Role::Claim { owner } if is_applied => {
+            if let Role::Claim { owner } = role {
                 self.history.push((self.now, Event::Claimed { owner, delay: self.now - sent_at }));
             }
-            // A record that is in the way keeps the claim out too, unless it is about to expire.
-            Role::Release { owner } if is_applied || self.plan.retention.is_none() => {
-                self.history.push((self.now, Event::Released { owner }));
-            }
-            _ => {}
         }
         written
     }
