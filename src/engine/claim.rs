@@ -137,8 +137,8 @@ impl Claim {
 
     /// Rewrites the in-flight record, which restarts its lease.
     pub(super) async fn renew(&self, held: &mut Held) -> Result<(), WriteError> {
-        let (sent, write) = (Instant::now(), self.snapshot(held));
-        let result = self.write(held, &write).await;
+        let (sent, mut write) = (Instant::now(), self.snapshot(held));
+        let result = self.write(held, &mut write).await;
         match result {
             Ok(()) => self.progress().renewed_at = Some(sent),
             Err(WriteError::Lost) => self.progress().renewed_at = None,
@@ -199,14 +199,14 @@ impl Claim {
         let mut held = self.held.lock().await;
         held.data.phase = Phase::Released;
         held.data.attempts -= 1;
-        let write = self.snapshot(&mut held);
-        if let Err(WriteError::Store(_)) = self.write(&mut held, &write).await {
-            self.keep_writing(&mut held, &write).await;
+        let mut write = self.snapshot(&mut held);
+        if let Err(WriteError::Store(_)) = self.write(&mut held, &mut write).await {
+            self.keep_writing(&mut held, &mut write).await;
         }
     }
 
     /// Retries a final write that failed, for a bounded time.
-    pub(super) async fn keep_writing(&self, held: &mut Held, write: &Write) {
+    pub(super) async fn keep_writing(&self, held: &mut Held, write: &mut Write) {
         let until = Instant::now() + self.engine.settings().write_patience();
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(1));
         while Instant::now() < until {
@@ -219,7 +219,10 @@ impl Claim {
     }
 
     /// Writes, if the record is still this owner's.
-    pub(super) async fn write(&self, held: &mut Held, write: &Write) -> Result<(), WriteError> {
+    ///
+    /// Where `write` may have landed and gone since, it gets a new version: one that came back would
+    /// let in the late writes that are conditional on it.
+    pub(super) async fn write(&self, held: &mut Held, write: &mut Write) -> Result<(), WriteError> {
         for _ in 0..MAX_CATCH_UPS {
             match self.engine.put(&self.id, held.version, write).await.map_err(WriteError::Store)? {
                 Written::Applied => {
@@ -234,11 +237,11 @@ impl Claim {
                 Written::Mismatch(Some(entry))
                     if held.data.is_free() && self.is_old_tombstone(&entry) =>
                 {
-                    held.version = Some(entry.version());
+                    (held.version, *write) = (Some(entry.version()), self.snapshot(held));
                 }
                 Written::Mismatch(Some(_)) => return Err(WriteError::Lost),
                 // The store has lost the record. Putting it back keeps a retry from running.
-                Written::Mismatch(None) => held.version = None,
+                Written::Mismatch(None) => (held.version, *write) = (None, self.snapshot(held)),
                 Written::Locked => break,
             }
         }

@@ -111,8 +111,8 @@ async fn settle<W: Work>(
         Err(doubt) => (Outcome::Unknown(doubt), None),
     };
     let mut held = claim.held.lock().await;
-    let write = claim.close(&mut held, outcome);
-    let written = claim.write(&mut held, &write).await;
+    let mut write = claim.close(&mut held, outcome);
+    let written = claim.write(&mut held, &mut write).await;
 
     let is_lost = matches!(written, Err(WriteError::Lost));
     if is_lost || was_stopped {
@@ -123,6 +123,6 @@ async fn settle<W: Work>(
         None => caller.reject(claim.engine.reconcile_required(None)),
     }
     if let Err(WriteError::Store(_)) = written {
-        Box::pin(claim.keep_writing(&mut held, &write)).await;
+        Box::pin(claim.keep_writing(&mut held, &mut write)).await;
     }
 }
