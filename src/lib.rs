@@ -50,6 +50,8 @@
 
 #[cfg(feature = "admin")]
 pub mod admin;
+#[cfg(feature = "client")]
+pub mod client;
 pub mod decision;
 mod engine;
 pub mod fingerprint;

@@ -117,7 +117,7 @@ impl<S: Store> fmt::Debug for IdempotencyLayer<S> {
 
 /// Checks a header name that is being set, in any letter case.
 #[track_caller]
-fn header_name(name: &str) -> HeaderName {
+pub(crate) fn header_name(name: &str) -> HeaderName {
     match name.parse() {
         Ok(name) => name,
         Err(_) => panic!("{name:?} is not a valid header name"),

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "admin")]
 mod admin;
+#[cfg(feature = "client")]
+mod client;
 mod decisions;
 mod examples;
 mod grpc;

@@ -1,0 +1,59 @@
+//! A client layer that retries a request with one key and one body.
+//!
+//! [`RetryLayer`] wraps any cloneable HTTP service, such as hyper-util's client. Each response has a
+//! [`Receipt`] in its extensions, and each [`Error`] has the key, for another try later.
+//!
+//! ```no_run
+//! use http::Request;
+//! use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+//! use tower::{Layer, ServiceExt};
+//! use tower_idempotency::client::{Receipt, RetryLayer};
+//!
+//! # async fn charge() -> Result<(), Box<dyn std::error::Error>> {
+//! let client = RetryLayer::new().layer(Client::builder(TokioExecutor::new()).build_http());
+//!
+//! let request = Request::post("http://127.0.0.1:3000/v1/charges")
+//!     .header("idempotency-key", "order-17:charge")
+//!     .body(r#"{"amount": 100}"#.to_owned())?;
+//! let response = client.oneshot(request).await?;
+//! let is_replay = response.extensions().get().is_some_and(Receipt::is_replay);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! **The server must honour the key.** To one that ignores it, each attempt is a new operation.
+//!
+//! # What is retried
+//!
+//! The first matching row wins.
+//!
+//! | An attempt ends in | Retried |
+//! |---|---|
+//! | An error of the inner service, or the attempt's timeout | yes |
+//! | A replay, or [`KeyReused`](crate::Code::KeyReused) under any status | no |
+//! | [`InFlight`](crate::Code::InFlight) under any status | yes |
+//! | A [`Code`](crate::Code) that is a 500 by default, without `Retry-After` | no |
+//! | `Stripe-Should-Retry` | as it says |
+//! | 429 or 5xx | yes |
+//! | Any other status | no |
+//!
+//! When the retries run out, the caller gets the last attempt's response or error.
+//!
+//! An attempt ends when the inner service answers, which hyper does at the response's head. To have
+//! a body that is cut off retried too, read it inside this layer.
+
+mod advice;
+mod error;
+mod future;
+mod layer;
+mod operation;
+mod policy;
+mod service;
+
+pub use self::{
+    error::{Error, ErrorKind},
+    future::ResponseFuture,
+    layer::RetryLayer,
+    operation::Receipt,
+    service::Retry,
+};

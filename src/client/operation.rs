@@ -1,0 +1,113 @@
+//! What the attempts of one call share, and what the caller is told of it.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use http::{HeaderMap, HeaderValue, Request, header::GetAll};
+use uuid::Uuid;
+
+use super::{Error, ErrorKind, advice, error::BoxError, layer::Config};
+use crate::key::{InvalidName, Part, Problem, key_from_header};
+
+/// How a response was obtained. It is in the extensions of every response of a
+/// [`Retry`](super::Retry).
+///
+/// ```
+/// use http::{Request, Response};
+/// use tower::{BoxError, Layer, ServiceExt, service_fn};
+/// use tower_idempotency::client::{Receipt, RetryLayer};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), BoxError> {
+/// let server = service_fn(async |_| Response::builder().status(201).body(()));
+/// let request = Request::post("/v1/charges").header("idempotency-key", "order-17").body("")?;
+/// let response = RetryLayer::new().layer(server).oneshot(request).await?;
+///
+/// let receipt = response.extensions().get::<Receipt>().unwrap();
+/// assert_eq!(receipt.key(), Some("order-17"));
+/// assert!(!receipt.is_replay());
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Receipt {
+    key: Option<String>,
+    attempts: u32,
+    is_replay: bool,
+}
+
+impl Receipt {
+    /// The key, as its header had it. `None` only for a safe method, such as GET, without one.
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    /// How many times the request was sent. If more than once, a refusal such as a 401 speaks for
+    /// the last attempt alone: an earlier one may have had its effect.
+    pub fn attempts(&self) -> u32 {
+        self.attempts
+    }
+
+    /// Whether the server answered from its record, because the operation had already run.
+    pub fn is_replay(&self) -> bool {
+        self.is_replay
+    }
+}
+
+pub(super) struct Operation {
+    /// In its header form, so that the caller can send it again as it is.
+    key: Option<String>,
+    attempts: AtomicU32,
+}
+
+impl Operation {
+    /// Checks the request's key, or gives it one.
+    pub(super) fn begin<B>(request: &mut Request<B>, config: &Config) -> Result<Self, Error> {
+        let mut key = given_key(request.headers().get_all(&config.key_header))
+            .map_err(|cause| Error::unsent(ErrorKind::KeyInvalid, Some(cause.into())))?;
+        if key.is_none() && !request.method().is_safe() {
+            if config.requires_key {
+                let cause = format!("it has no {} header", config.key_header);
+                return Err(Error::unsent(ErrorKind::KeyMissing, Some(cause.into())));
+            }
+            let generated = key.insert(Uuid::new_v4().to_string());
+            let value = HeaderValue::from_str(generated).expect("a UUID is visible ASCII");
+            request.headers_mut().insert(&config.key_header, value);
+        }
+        Ok(Self { key, attempts: AtomicU32::new(0) })
+    }
+
+    pub(super) fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    pub(super) fn attempts(&self) -> u32 {
+        self.attempts.load(Relaxed)
+    }
+
+    pub(super) fn count_attempt(&self) {
+        self.attempts.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn receipt(&self, response: &HeaderMap) -> Receipt {
+        let is_replay = advice::is_replay(response);
+        Receipt { key: self.key.clone(), attempts: self.attempts(), is_replay }
+    }
+
+    pub(super) fn error(&self, kind: ErrorKind, source: Option<BoxError>) -> Error {
+        Error { kind, key: self.key.clone(), attempts: self.attempts(), source }
+    }
+}
+
+/// The caller's key, under the rules by which a server reads it.
+fn given_key(values: GetAll<'_, HeaderValue>) -> Result<Option<String>, InvalidName> {
+    let mut values = values.iter().map(HeaderValue::as_bytes);
+    let Some(first) = values.next() else { return Ok(None) };
+    let key = key_from_header(first)?;
+    Part::Key.check(&key)?;
+    for other in values {
+        if key_from_header(other)? != key {
+            return Err(Part::Key.invalid(Problem::Ambiguous));
+        }
+    }
+    Ok(Some(String::from_utf8_lossy(first.trim_ascii()).into_owned()))
+}

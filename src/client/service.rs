@@ -1,0 +1,107 @@
+//! The service that retries, and the one inside it that makes each attempt.
+
+use std::{
+    future::ready,
+    mem,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use futures_util::future::BoxFuture;
+use http::{Request, Response};
+use tokio::time::timeout;
+use tower_service::Service;
+
+use super::{
+    Error, ErrorKind, ResponseFuture, error::BoxError, layer::Config, operation::Operation,
+    policy::Policy,
+};
+
+/// A client that retries with one key. See [`RetryLayer`](super::RetryLayer).
+///
+/// Each attempt gets a clone of the request, so its body must be `Clone`, as `Full<Bytes>` and
+/// `String` are. A stream, which could not be sent twice, does not compile.
+#[derive(Clone, Debug)]
+pub struct Retry<S> {
+    pub(super) inner: S,
+    pub(super) config: Arc<Config>,
+}
+
+impl<S, B, ResB> Service<Request<B>> for Retry<S>
+where
+    S: Service<Request<B>, Response = Response<ResB>> + Clone + Send + 'static,
+    S::Error: Into<BoxError>,
+    S::Future: Send + 'static,
+    B: Clone + Send + 'static,
+    ResB: Send + 'static,
+{
+    type Response = Response<ResB>;
+    type Error = Error;
+    type Future = ResponseFuture<ResB>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let not_ready = |cause: S::Error| Error::unsent(ErrorKind::NotReady, Some(cause.into()));
+        self.inner.poll_ready(cx).map_err(not_ready)
+    }
+
+    fn call(&mut self, mut request: Request<B>) -> ResponseFuture<ResB> {
+        // The ready service is taken for a refused request too, to free what it has reserved.
+        let unready = self.inner.clone();
+        let inner = mem::replace(&mut self.inner, unready);
+        let operation = match Operation::begin(&mut request, &self.config) {
+            Ok(operation) => Arc::new(operation),
+            Err(error) => {
+                return ResponseFuture { operation: None, attempts: Box::pin(ready(Err(error))) };
+            }
+        };
+        let policy = Policy::new(self.config.clone(), operation.clone());
+        let sender =
+            Sender { inner, operation: operation.clone(), timeout: self.config.attempt_timeout };
+        let attempts = Box::pin(tower::retry::Retry::new(policy, sender).call(request));
+        ResponseFuture { operation: Some(operation), attempts }
+    }
+}
+
+/// Makes the attempts of one operation. It sits under tower's loop, so that whatever comes out of
+/// that has the key, even a `poll_ready` error, which the policy never sees.
+#[derive(Clone)]
+struct Sender<S> {
+    inner: S,
+    operation: Arc<Operation>,
+    timeout: Option<Duration>,
+}
+
+impl<S, B, ResB> Service<Request<B>> for Sender<S>
+where
+    S: Service<Request<B>, Response = Response<ResB>>,
+    S::Error: Into<BoxError>,
+    S::Future: Send + 'static,
+{
+    type Response = Response<ResB>;
+    type Error = Error;
+    type Future = BoxFuture<'static, Result<Response<ResB>, Error>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let readiness = self.inner.poll_ready(cx);
+        readiness.map_err(|cause| self.operation.error(ErrorKind::NotReady, Some(cause.into())))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let (operation, limit) = (self.operation.clone(), self.timeout);
+        operation.count_attempt();
+        let response = self.inner.call(request);
+        Box::pin(async move {
+            let timed_out = |_| operation.error(ErrorKind::TimedOut, None);
+            let result = match limit {
+                Some(limit) => timeout(limit, response).await.map_err(timed_out)?,
+                None => response.await,
+            };
+            let mut response =
+                result.map_err(|cause| operation.error(ErrorKind::Failed, Some(cause.into())))?;
+            let receipt = operation.receipt(response.headers());
+            response.extensions_mut().insert(receipt);
+            Ok(response)
+        })
+    }
+}
