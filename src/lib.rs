@@ -87,6 +87,11 @@ pub use self::{
 mod manual {
     #[doc = include_str!("../README.md")]
     mod readme {}
+    #[cfg(feature = "client")]
+    #[doc = include_str!("../docs/client.md")]
+    mod client {}
+    #[doc = include_str!("../docs/keys.md")]
+    mod keys {}
     #[doc = include_str!("../docs/fingerprints.md")]
     mod fingerprints {}
     #[cfg(all(
