@@ -16,12 +16,14 @@ use tokio::time::Instant;
 use tower::{Layer, Service, ServiceExt};
 use tower_idempotency::client::{Error, Receipt, RetryLayer};
 
+type Sent = (Instant, Request<String>);
+
 /// Gives its answers in turn, and the last one from then on. An answer is a status with header
 /// lines, such as `429 | retry-after: 1`; or `reset`, an error; or `closed`, a `poll_ready` error.
 #[derive(Clone)]
 struct Script {
     answers: Vec<String>,
-    seen: Arc<Mutex<Vec<(Instant, Request<String>)>>>,
+    seen: Arc<Mutex<Vec<Sent>>>,
 }
 
 impl Script {
