@@ -98,8 +98,11 @@ impl Attempt {
         self.0.progress().resource_id = Some(id.into());
     }
 
-    /// Says what the effect is if the handler now returns, whatever its status or error. An [`Effect`]
-    /// in the response's extensions still wins, and a panic or a stop is always unknown.
+    /// Says what the effect is if the handler now returns, in place of what its status or error would
+    /// mean. An [`Effect`] in the response's extensions still wins, and a panic or a stop is unknown.
+    ///
+    /// A mark that nothing happened does not apply if the handler goes on to succeed, as after a
+    /// second try of its own.
     pub fn mark(&self, effect: Effect) {
         self.0.progress().effect = Some(effect);
     }
@@ -154,7 +157,13 @@ impl Attempt {
     pub(crate) fn outcome(&self, ending: Ending, reply: impl FnOnce() -> Bytes) -> Outcome {
         let (stated, has_note) = {
             let progress = self.0.progress();
-            (ending.stated.or(progress.effect), progress.has_note)
+            let may_have_succeeded = ending.is_success || ending.doubt == Doubt::ResponseBroken;
+            let is_outdated =
+                |mark| may_have_succeeded && matches!(mark, Effect::None | Effect::Refused);
+            (
+                ending.stated.or(progress.effect.filter(|&mark| !is_outdated(mark))),
+                progress.has_note,
+            )
         };
         match (stated, stated.unwrap_or(ending.inferred)) {
             (None, Effect::Refused | Effect::None) if has_note => {

@@ -156,8 +156,8 @@ async fn derived_keys_outlast_attempts_and_deploys_and_differ_in_all_else() {
     let derive = async |layer: &_, request| {
         let app = App::with(layer, async |_, request: Request| {
             let attempt = request.extensions().get::<Attempt>().unwrap();
-            attempt.mark(Effect::None);
-            axum::Json((attempt.number(), attempt.derived_key("a"), attempt.derived_key("b")))
+            let keys = (attempt.number(), attempt.derived_key("a"), attempt.derived_key("b"));
+            (axum::Extension(Effect::None), axum::Json(keys))
         });
         serde_json::from_slice::<(u32, String, String)>(&app.send(request).await.body).unwrap()
     };

@@ -32,8 +32,9 @@ async fn detached_and_waiting_work_is_bounded_while_replays_go_on() {
 #[test]
 fn a_setting_that_makes_no_sense_is_refused_when_it_is_set() {
     type Layer = IdempotencyLayer<MemoryStore>;
+    type Setter = fn(Layer) -> Layer;
     const ZERO: Duration = Duration::ZERO;
-    let settings: [(&str, fn(Layer) -> Layer); 20] = [
+    let settings: [(&str, Setter); 20] = [
         ("lease", |l| l.lease(ZERO)),
         ("retention", |l| l.retention(ZERO)),
         ("failure limit", |l| l.failure_limit(0, secs(1))),

@@ -26,6 +26,8 @@ fn obedient<S: Store>(layer: &IdempotencyLayer<S>) -> App {
                 "note" => attempt.save_note("begun").await.unwrap(),
                 "panic" => panic!("as ordered"),
                 "mark-none" => attempt.mark(Effect::None),
+                "mark-refused" => attempt.mark(Effect::Refused),
+                "mark-unknown" => attempt.mark(Effect::Unknown),
                 "none" => _ = response.extensions_mut().insert(Effect::None),
                 "refused" => _ = response.extensions_mut().insert(Effect::Refused),
                 "committed" => _ = response.extensions_mut().insert(Effect::Committed),
@@ -93,7 +95,8 @@ on_every_store! {
 
     async fn a_body_that_breaks_halfway_is_unknown_at_once(store) {
         let layer = layer(store).lease(secs(600));
-        let app = App::with(&layer, async |_, _| {
+        let app = App::with(&layer, async |_, request: Request| {
+            request.extensions().get::<Attempt>().unwrap().mark(Effect::None);
             Body::from_stream(futures_util::stream::iter([Ok("half"), Err("the disk failed")]))
         });
         let first = app.router.clone().oneshot(keyed("k")).await.unwrap();
@@ -141,6 +144,9 @@ async fn what_the_handler_states_beats_its_status() {
         ("200 refused", Effect::Refused),
         ("400 unknown", Effect::Unknown),
         ("500 mark-none", Effect::None),
+        ("mark-none 201", Effect::Committed),
+        ("mark-refused 201", Effect::Committed),
+        ("mark-unknown 201", Effect::Unknown),
         ("500 mark-none committed", Effect::Committed),
     ] {
         assert_eq!(effect_of(&app, orders).await, effect, "{orders}");

@@ -13,7 +13,7 @@ use crate::support::{Call, Fault, Faulty, secs};
 async fn a_withdrawn_claim_stays_out_when_an_earlier_tombstone_expires() {
     let store = Faulty::new(MemoryStore::new());
     let engine = Engine::new(store.clone());
-    run(&engine, Effect::Refused).await.unwrap();
+    run(&engine, Effect::Refused).await.unwrap_err();
 
     // The refusal's tombstone has a second to live when this claim fails and is withdrawn.
     sleep(secs(59)).await;
@@ -29,7 +29,7 @@ async fn a_withdrawn_claim_stays_out_when_an_earlier_tombstone_expires() {
 #[tokio::test(start_paused = true)]
 async fn a_retried_tombstone_that_was_replaced_comes_back_under_a_new_version() {
     let (memory, link, engine, first) = withdrawal_that_landed_unseen().await;
-    run(&Engine::new(memory.clone()), Effect::Refused).await.unwrap();
+    run(&Engine::new(memory.clone()), Effect::Refused).await.unwrap_err();
     sleep(secs(6)).await;
     let second = version(&memory).await;
 
@@ -66,7 +66,7 @@ async fn withdrawal_that_landed_unseen() -> (MemoryStore, Faulty, Engine, Versio
 async fn run(engine: &Engine, effect: Effect) -> Result<Completed<()>, JobError<()>> {
     let work = move |attempt: Attempt| async move {
         attempt.mark(effect);
-        Ok(())
+        if effect == Effect::Committed { Ok(()) } else { Err(()) }
     };
     engine.run(Job::bytes("acme", "k", "pay"), work).await
 }
