@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, request::Parts};
+use http::{HeaderName, HeaderValue, header::CONTENT_ENCODING, request::Parts};
 
 use super::header_name;
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
     fingerprint::{Fingerprinter, InvalidPointer, KeyLookupError, Pointer},
     headers::IDEMPOTENCY_KEY,
     key::{InvalidName, Part, Problem, key_from_header, key_to_header},
-    rejection::Rejection,
+    rejection::{Code, Rejection},
 };
 
 type HeadFn = dyn Fn(&Parts) -> Option<String> + Send + Sync;
@@ -52,7 +52,8 @@ impl KeySource {
         Self(vec![Place::Header(header_name(name.as_ref()))])
     }
 
-    /// A string in a JSON body, whatever its content type says. Every body is then buffered.
+    /// A string in a JSON body, whatever its content type says. Every body is then buffered, and
+    /// a compressed one is refused unless it is decompressed outside the layer.
     ///
     /// # Errors
     ///
@@ -122,13 +123,12 @@ impl KeySource {
         self.0.iter().any(|place| match place {
             Place::Header(_) | Place::Head(_) => false,
             Place::Json(_) => protocol == Protocol::Http,
-            // A method that the descriptors lack, such as reflection's, may be a stream.
             #[cfg(feature = "grpc")]
-            Place::Protobuf(_) => {
+            Place::Protobuf(field) => {
                 protocol == Protocol::Grpc
                     && schema
                         .get_descriptors()
-                        .is_some_and(|d| d.streams(head.uri.path()).is_some())
+                        .is_some_and(|d| d.method_has_key_field(head.uri.path(), field))
             }
             Place::Body(_) => true,
         })
@@ -145,6 +145,12 @@ impl KeySource {
         for place in &self.0 {
             let key = match place {
                 Place::Json(pointer) if protocol == Protocol::Http => {
+                    // A key in there would go unseen, and its request unprotected.
+                    if found.is_none() && is_compressed(head) {
+                        let cause = "the body may hold the idempotency key and is compressed, which \
+                                     this server does not undo before it looks for one";
+                        return Err(Rejection::bad_input(Code::BodyUnreadable, cause));
+                    }
                     reader.json_key(body, pointer)
                 }
                 #[cfg(feature = "grpc")]
@@ -180,6 +186,15 @@ impl KeySource {
             }
         }
     }
+}
+
+fn is_compressed(head: &Parts) -> bool {
+    let mut encodings = head.headers.get_all(CONTENT_ENCODING).iter().map(HeaderValue::as_bytes);
+    // Some clients put their charset here, which compresses nothing.
+    let plain = |name: &[u8]| {
+        ["", "identity", "utf-8"].iter().any(|it| name.eq_ignore_ascii_case(it.as_bytes()))
+    };
+    !encodings.all(|name| plain(name.trim_ascii()))
 }
 
 impl Default for KeySource {

@@ -90,6 +90,12 @@ impl Descriptors {
         methods.any(|method| key::resolve(self.0.message(method.input), field).is_some())
     }
 
+    /// Whether the input of the method at `path` has a singular string at this dotted path.
+    pub(crate) fn method_has_key_field(&self, path: &str, field: &str) -> bool {
+        let input = self.method(path).map(|method| self.0.message(method.input));
+        input.is_some_and(|input| key::resolve(input, field).is_some())
+    }
+
     /// The type of a request's messages, if they are protobuf and the method is known.
     pub(in crate::fingerprint) fn input(&self, content: &Content<'_>) -> Option<MessageType<'_>> {
         let is_protobuf = Media::of(content.content_type()) == Media::Grpc { protobuf: true };

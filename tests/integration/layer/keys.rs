@@ -155,6 +155,20 @@ async fn a_bad_body_key_is_refused_with_its_cause() {
 }
 
 #[tokio::test]
+async fn a_compressed_body_that_may_hide_a_key_does_not_run_unprotected() {
+    let app = App::new(&body_key_layer());
+    let gzipped = || post("/", vec![0x1f, 0x8b, 8]).with("content-encoding", "gzip");
+    let refused = app.send(gzipped()).await;
+    assert_eq!(refused.gist(), "400 BODY_UNREADABLE");
+    assert!(refused.message().contains("compressed"));
+    assert_eq!(app.gist(gzipped().with("idempotency-key", "k")).await, "201 ran");
+    for (encoding, expected) in [("Identity", "201 ran"), ("UTF-8", "201 replay")] {
+        let plain = in_body(r#"{"options":{"key":"a"}}"#).with("content-encoding", encoding);
+        assert_eq!(app.gist(plain).await, expected);
+    }
+}
+
+#[tokio::test]
 async fn keys_come_from_other_headers_and_from_closures() {
     let source = KeySource::header("Webhook-ID")
         .or(KeySource::from_fn(|head| head.uri.query().map(str::to_owned)))
