@@ -6,6 +6,7 @@ mod admin;
 mod client;
 mod decisions;
 mod examples;
+mod formats;
 mod grpc;
 mod jobs;
 mod layer;

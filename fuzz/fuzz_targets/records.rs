@@ -1,0 +1,67 @@
+//! Plants any bytes as a record, or as a record's reply. Nothing panics, an unreadable record runs
+//! nothing, and what can be read can be rewritten and read again.
+
+#![no_main]
+
+use bytes::Bytes;
+use http::Request;
+use libfuzzer_sys::fuzz_target;
+use tower_idempotency::{
+    IdempotencyLayer, MemoryStore, Record, Resolution, Scope, Store, headers,
+    operator::{Filter, State},
+    store::{RecordId, Version, Write},
+};
+use tower_idempotency_fuzz::{block_on, send};
+
+fuzz_target!(|data: &[u8]| {
+    let Some((&mode, data)) = data.split_first() else { return };
+    let request = || {
+        let request = Request::post("/").header(headers::IDEMPOTENCY_KEY, "k");
+        match mode & 4 {
+            0 => request.body(Bytes::new()),
+            _ => request.header("content-type", "application/grpc").body(vec![0; 5].into()),
+        }
+        .unwrap()
+    };
+    block_on(async {
+        let layer = IdempotencyLayer::new(MemoryStore::new(), Scope::single_tenant());
+        let (store, operator) = (layer.store(), layer.engine().operator());
+        let id = RecordId::new("", "", "k").unwrap();
+        send(&layer, request()).await;
+        let real = store.read(&id).await.unwrap().unwrap();
+
+        // A later field wins, so appending to a real record gets past its fingerprint.
+        let reply_header = [13 << 3 | 2, data.len() as u8 | 0x80, (data.len() >> 7) as u8];
+        let bytes = match mode & 3 {
+            0 => data.to_vec(),
+            1 => [real.bytes(), data].concat(),
+            _ => [&real.bytes()[..], &reply_header, data].concat(),
+        };
+        let version = Version::from_bits(1);
+        let _applied =
+            store.replace(&id, real.version(), &Write::unsettled(bytes.into(), version)).await;
+
+        let read = operator.record("", "k").await;
+        let listing = operator.records(Filter::new()).await.unwrap();
+        assert_eq!(listing.unreadable().len(), usize::from(read.is_err()));
+        let may_run = match &read {
+            Ok(Some(record)) => record.state() == State::Failed,
+            Ok(None) => true,
+            Err(_) => false,
+        };
+        let answer = send(&layer, request()).await;
+        let is_ours = [headers::IDEMPOTENCY_ERROR, headers::IDEMPOTENT_REPLAYED];
+        assert!(may_run || is_ours.iter().any(|name| answer.headers().contains_key(name)));
+
+        let Ok(Some(before)) = read else { return };
+        if operator.resolve("", "k", version, Resolution::NotApplied).await.is_ok() {
+            let after = operator.record("", "k").await.unwrap().unwrap();
+            assert_eq!((after.state(), facts(&after)), (State::Failed, facts(&before)));
+        }
+    });
+});
+
+fn facts(record: &Record) -> String {
+    let names = (record.method(), record.path(), record.note(), record.reconciler());
+    format!("{:?}", (names, record.fingerprint(), record.recorded_at(), record.attempts()))
+}
