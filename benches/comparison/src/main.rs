@@ -1,0 +1,48 @@
+//! Measures the layer against the crate `idempotent`, through an axum `Router`.
+//!
+//! Give the names of the parts to run, or none for all. `docs/performance.md` has the method.
+
+mod durable;
+mod in_memory;
+mod load;
+mod rounds;
+mod scale;
+
+#[path = "../../support/mod.rs"]
+mod bodies;
+
+#[allow(dead_code)]
+#[path = "../../../tests/integration/servers"]
+mod servers {
+    pub(crate) mod postgres;
+    pub(crate) mod redis;
+    mod supervisor;
+}
+
+const PARTS: [&str; 6] = ["latency", "throughput", "keyless", "scale", "redis", "postgres"];
+
+fn main() {
+    let mut parts: Vec<String> = std::env::args().skip(1).collect();
+    if parts.is_empty() {
+        parts = PARTS.map(String::from).into();
+    }
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    // On a worker, as a server's connections are.
+    let all = runtime.spawn(async move {
+        for part in parts {
+            match part.as_str() {
+                "latency" => in_memory::latency().await,
+                "throughput" => in_memory::throughput().await,
+                "keyless" => in_memory::keyless().await,
+                "scale" => scale::compare().await,
+                "fill-ours" => scale::fill(load::ours_in_memory()).await,
+                "fill-peer" => scale::fill(load::peer_in_memory()).await,
+                "redis" => durable::redis().await,
+                "postgres" => durable::postgres().await,
+                other => panic!("{other:?} is none of {PARTS:?}"),
+            }
+        }
+    });
+    runtime.block_on(all).unwrap();
+}
