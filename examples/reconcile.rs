@@ -15,7 +15,7 @@ use std::{
 use axum::{
     BoxError, Extension, Json, Router,
     extract::{Path, State},
-    http::{Response, StatusCode, header::CONTENT_TYPE},
+    http::StatusCode,
     middleware::map_request,
     routing::{get, post},
 };
@@ -58,11 +58,7 @@ async fn find_charge(provider: Provider, record: Record) -> Result<Resolution, B
     let Some(charge) = provider.find(&record.derived_key("charge")).await else {
         return Ok(Resolution::NotApplied);
     };
-    let response = Response::builder()
-        .status(StatusCode::CREATED)
-        .header(CONTENT_TYPE, "application/json")
-        .body(serde_json::to_vec(&charge)?)?;
-    Ok(Resolution::Applied(Reply::http(response).resource_id(charge.id)))
+    Ok(Resolution::Applied(Reply::json(StatusCode::CREATED, &charge)?.resource_id(charge.id)))
 }
 
 /// Where one of the caller's keys stands. Asking changes nothing, so this shows the sweep at work.

@@ -92,6 +92,19 @@ mod manual {
     mod client {}
     #[doc = include_str!("../docs/keys.md")]
     mod keys {}
+    #[doc = include_str!("../docs/configuration.md")]
+    mod configuration {}
+    #[doc = include_str!("../docs/decisions.md")]
+    mod decisions {}
+    #[doc = include_str!("../docs/errors.md")]
+    mod errors {}
+    #[doc = include_str!("../docs/layer-order.md")]
+    mod layer_order {}
+    #[cfg(feature = "axum")]
+    #[doc = include_str!("../docs/outcomes.md")]
+    mod outcomes {}
+    #[doc = include_str!("../docs/reconciling.md")]
+    mod reconciling {}
     #[doc = include_str!("../docs/fingerprints.md")]
     mod fingerprints {}
     #[cfg(all(

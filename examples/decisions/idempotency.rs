@@ -5,7 +5,7 @@ use std::time::Duration;
 use axum::{
     BoxError,
     body::Bytes,
-    http::{Response, StatusCode, header::CONTENT_TYPE},
+    http::{Response, StatusCode},
 };
 use serde_json::{Value, json};
 use tower_idempotency::{
@@ -76,9 +76,6 @@ async fn look_up(journal: Journal, record: Record) -> Result<Resolution, BoxErro
     let Some((id, decision)) = journal.find(record.scope(), record.key()).await? else {
         return Ok(Resolution::NotApplied);
     };
-    let response = Response::builder()
-        .status(StatusCode::CREATED)
-        .header(CONTENT_TYPE, "application/json")
-        .body(serde_json::to_vec(&Recorded { is_new: true, decision })?)?;
-    Ok(Resolution::Applied(Reply::http(response).resource_id(id)))
+    let reply = Reply::json(StatusCode::CREATED, &Recorded { is_new: true, decision })?;
+    Ok(Resolution::Applied(reply.resource_id(id)))
 }

@@ -8,9 +8,9 @@ use super::Protocol;
 
 /// The result of an operation that a reconciler or an operator found to be applied.
 ///
-/// It must suit the record: [`http`](Self::http) for an HTTP route, [`grpc`](Self::grpc) for a gRPC
-/// method, [`value`](Self::value) for a job. One that does not is refused, and the record stays
-/// unknown.
+/// It must suit the record: [`http`](Self::http) or [`json`](Self::json) for an HTTP route,
+/// [`grpc`](Self::grpc) for a gRPC method, [`value`](Self::value) for a job. One that does not is
+/// refused, and the record stays unknown.
 ///
 /// ```
 /// use tower_idempotency::{Reply, Resolution};

@@ -46,7 +46,7 @@ impl<S: Store> IdempotencyLayer<S> {
         self.with_fingerprinter(fingerprinter)
     }
 
-    /// How deeply JSON or protobuf may nest. The default is 128.
+    /// How deeply JSON or protobuf may nest, at most 512. The default is 128.
     #[track_caller]
     pub fn max_depth(self, depth: usize) -> Self {
         let fingerprinter = self.fingerprinter().max_depth(depth);

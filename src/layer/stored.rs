@@ -149,6 +149,23 @@ impl Reply {
         Self::of_response(protocol, response.map(|body| Buffered::from(body.into())))
     }
 
+    /// The response of an HTTP route, with `body` as JSON.
+    ///
+    /// # Errors
+    ///
+    /// If `body` has no JSON form.
+    pub fn json(
+        status: StatusCode,
+        body: &impl serde::Serialize,
+    ) -> Result<Self, serde_json::Error> {
+        let mut response = Response::new(serde_json::to_vec(body)?);
+        *response.status_mut() = status;
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        Ok(Self::http(response))
+    }
+
     /// The successful response of a unary gRPC method, from its encoded message.
     pub fn grpc(message: impl AsRef<[u8]>) -> Self {
         Self::of_response(Protocol::Grpc, grpc::success(message.as_ref()))

@@ -90,7 +90,7 @@ on_every_store! {
 
     async fn a_precomputed_fingerprint_stands_for_the_content(store) {
         let engine = Engine::new(store);
-        let hashed = |byte| Job::with_fingerprint("acme", "k", Fingerprint::from_bytes([byte; 32]));
+        let hashed = |byte| Job::precomputed("acme", "k", Fingerprint::from_bytes([byte; 32]));
         assert_eq!(deliver(&engine, hashed(1), 1).await.unwrap(), (1, false));
         assert_eq!(deliver(&engine, hashed(1), 2).await.unwrap(), (1, true));
         assert_eq!(rejected(&engine, hashed(2)).await, (Code::KeyReused, DeadLetter));

@@ -79,7 +79,7 @@ impl Job {
 
     /// A job whose content has been hashed already. The fingerprint is used as it is, without the
     /// job's name.
-    pub fn with_fingerprint(
+    pub fn precomputed(
         scope: impl Into<String>,
         key: impl Into<String>,
         fingerprint: Fingerprint,
