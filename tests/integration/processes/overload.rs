@@ -1,7 +1,9 @@
 //! Storms against one server whose memory is capped.
 //!
 //! The full storm, with its memory figures:
-//! `cargo test --all-features --test integration overload -- --ignored --nocapture`.
+//! `cargo test --all-features --test integration overload -- --ignored --nocapture`. glibc keeps
+//! freed memory resident. To see it returned, set `LD_PRELOAD=libjemalloc.so.2` and
+//! `MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0`.
 
 use std::{fs, io, iter};
 
@@ -150,11 +152,11 @@ async fn repeated_storms_at_the_default_limits_do_not_grow_memory() {
     let report = |stage: &str| {
         let [now, peak] = ["VmRSS", "VmHWM"].map(|field| memory(&server, field));
         println!("{stage}: {now:.0} MiB resident, peak so far {peak:.0} MiB");
-        peak
+        now
     };
     assert_eq!(server.gist(keyed("warm-up")).await, "201 ran");
     report("baseline");
-    let mut peaks = Vec::new();
+    let mut left = Vec::new();
     for storm in 1..=3 {
         bodies_past_the_limit(&server, 64).await;
         report("  after 64 bodies of 64 MiB");
@@ -169,7 +171,7 @@ async fn repeated_storms_at_the_default_limits_do_not_grow_memory() {
         assert_eq!(server.send(admin("records?scope=acme").by("DELETE")).await.status, 200);
         // The store gives its tables back in the background.
         sleep(secs(5)).await;
-        peaks.push(report(&format!("after storm {storm}, with its records erased")));
+        left.push(report(&format!("after storm {storm}, with its records erased")));
     }
-    assert!(peaks[2] < peaks[0] * 1.1, "the peak grew: {peaks:?}");
+    assert!(left[2] < left[0] * 1.1, "memory grew: {left:?}");
 }

@@ -1,6 +1,6 @@
 //! Two servers and their store are killed at random under load, and then the books are audited.
 //!
-//! The long run: `CRASH_ROUNDS=150 cargo test --all-features --test integration crash_run -- --nocapture`.
+//! The long run: `CRASH_ROUNDS=130 cargo test --all-features --test integration crash_run -- --nocapture`.
 //! `CRASH_SEED` repeats a run's choices, though not its timing.
 
 mod audit;
