@@ -22,7 +22,11 @@ pub(crate) enum Part {
 impl Part {
     /// Checks `text` against the rules that all three names share.
     pub(crate) fn check(self, text: &str) -> Result<(), InvalidName> {
-        let problem = if text.is_empty() {
+        // Nearly every name is this plain, which can be checked many bytes at a time.
+        let is_plain = text.bytes().fold(true, |plain, byte| plain & byte.is_ascii_graphic());
+        let problem = if is_plain && (1..=self.max_chars()).contains(&text.len()) {
+            return Ok(());
+        } else if text.is_empty() {
             Problem::Empty
         } else if text.len() > self.max_chars() && text.chars().nth(self.max_chars()).is_some() {
             Problem::TooLong(self.max_chars())

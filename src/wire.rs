@@ -15,12 +15,14 @@ impl Writer {
         Self(Vec::with_capacity(capacity))
     }
 
+    #[inline]
     pub(crate) fn raw(&mut self, bytes: &[u8]) -> &mut Self {
         self.0.extend_from_slice(bytes);
         self
     }
 
     /// Writes a number, unless it is zero, which is what an absent one reads as.
+    #[inline]
     pub(crate) fn number(&mut self, field: u64, value: u64) -> &mut Self {
         if value != 0 {
             self.varint(field << 3 | VARINT);
@@ -30,10 +32,14 @@ impl Writer {
     }
 
     pub(crate) fn bytes(&mut self, field: u64, value: impl AsRef<[u8]>) -> &mut Self {
-        self.joined(field, &[value.as_ref()])
+        let value = value.as_ref();
+        self.varint(field << 3 | LENGTH_DELIMITED);
+        self.varint(value.len() as u64);
+        self.raw(value)
     }
 
     /// Writes one field whose value is `pieces`, end to end.
+    #[inline]
     pub(crate) fn joined(&mut self, field: u64, pieces: &[&[u8]]) -> &mut Self {
         self.varint(field << 3 | LENGTH_DELIMITED);
         self.varint(pieces.iter().map(|piece| piece.len() as u64).sum());
@@ -44,6 +50,7 @@ impl Writer {
         self.0.into()
     }
 
+    #[inline]
     fn varint(&mut self, mut value: u64) {
         while value >= 0x80 {
             self.0.push(value as u8 | 0x80);
@@ -76,6 +83,7 @@ const WRONG_TYPE: Malformed = Malformed("a field has the wrong type");
 
 impl<'a> Field<'a> {
     /// Takes the next field off the front of `input`.
+    #[inline]
     pub(crate) fn next(input: &mut &'a [u8]) -> Result<Option<Self>, Malformed> {
         let start = *input;
         if start.is_empty() {
@@ -112,6 +120,7 @@ impl<'a> Field<'a> {
     }
 }
 
+#[inline]
 fn varint(input: &mut &[u8]) -> Result<u64, Malformed> {
     let mut value = 0;
     for shift in (0..64).step_by(7) {

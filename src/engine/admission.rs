@@ -36,6 +36,12 @@ pub(crate) struct Operation<'a> {
     fingerprinter: &'a Fingerprinter,
 }
 
+impl Operation<'_> {
+    fn take_sight(&mut self) -> Sight {
+        std::mem::replace(&mut self.sight, Sight::Unread)
+    }
+}
+
 pub(crate) enum Admitted<T> {
     Ran(T),
     /// An earlier attempt's record, and its encoded reply.
@@ -46,14 +52,18 @@ pub(crate) enum Admitted<T> {
 pub(crate) struct Arrival<'a> {
     pub(crate) id: RecordId,
     pub(crate) protocol: Protocol,
-    pub(crate) endpoint: String,
     pub(crate) fingerprinter: &'a Fingerprinter,
     pub(crate) span: &'a Span,
 }
 
 impl<'a> Arrival<'a> {
-    pub(super) fn with_fingerprint(self, fingerprint: Fingerprint) -> Operation<'a> {
-        let Self { id, protocol, endpoint, fingerprinter, span } = self;
+    pub(super) fn with_fingerprint(
+        self,
+        (method, path): (&str, &str),
+        fingerprint: Fingerprint,
+    ) -> Operation<'a> {
+        let Self { id, protocol, fingerprinter, span } = self;
+        let endpoint = [method, " ", path].concat();
         let request = Request { protocol, endpoint, fingerprint, raw: None, settings: 0 };
         Operation { id, request, sight: Sight::Unread, span, fingerprinter }
     }
@@ -81,7 +91,7 @@ impl Engine {
             Some(record) if record.data.request.is_identical(Some(&raw)) => record.fingerprint(),
             _ => fingerprinter.fingerprint(content)?,
         };
-        let mut operation = arrival.with_fingerprint(fingerprint);
+        let mut operation = arrival.with_fingerprint(content.endpoint(), fingerprint);
         operation.request.raw = Some(raw);
         operation.request.settings = fingerprinter.settings();
         operation.sight = sight;
@@ -91,17 +101,17 @@ impl Engine {
     /// Runs `work` if the verdict allows it.
     pub(crate) async fn admit<W: Work>(
         &self,
-        mut operation: Operation<'_>,
+        operation: &mut Operation<'_>,
         mut work: W,
     ) -> Result<Admitted<W::Output>, Rejection> {
         let (mut claims, mut wait_until, mut has_reconciled) = (0, None, false);
         let decision = loop {
-            let decision = decide(&self.evidence(&operation));
+            let decision = decide(&self.evidence(operation));
             let is_unread = matches!(operation.sight, Sight::Unread);
             operation.sight = match decision.verdict() {
                 Verdict::ReplaySafe if claims == MAX_CLAIMS => return Err(answers::in_flight()),
                 Verdict::ReplaySafe => match self.permit() {
-                    Ok(permit) => match self.start(&operation, decision, work, permit).await {
+                    Ok(permit) => match self.start(operation, decision, work, permit).await {
                         Report::Answer(answer) => return answer.map(Admitted::Ran),
                         Report::Beaten(beaten) => {
                             claims += 1;
@@ -117,14 +127,14 @@ impl Engine {
                 Verdict::Brake if decision.reason() == Reason::InFlight => {
                     let until = *wait_until.get_or_insert(Instant::now() + self.settings().wait);
                     claims = 0;
-                    match Box::pin(self.wait_for(&operation, until)).await? {
+                    match Box::pin(self.wait_for(operation, until)).await? {
                         Some(sight) => sight,
                         None => break decision,
                     }
                 }
                 Verdict::ReconcileRequired if !has_reconciled => {
                     has_reconciled = true;
-                    Box::pin(self.reconcile_for_retry(operation.sight)).await?
+                    Box::pin(self.reconcile_for_retry(operation.take_sight())).await?
                 }
                 _ => break decision,
             };
@@ -161,10 +171,12 @@ impl Engine {
     /// The answer to a request that does not run.
     fn conclude<T>(
         &self,
-        operation: Operation<'_>,
+        operation: &mut Operation<'_>,
         decision: Decision,
     ) -> Result<Admitted<T>, Rejection> {
-        let Sight::Found(record) = operation.sight else { return Err(answers::brake(decision)) };
+        let Sight::Found(record) = operation.take_sight() else {
+            return Err(answers::brake(decision));
+        };
         Err(match (decision.reason(), &record.data.phase) {
             (Reason::Committed, Phase::Committed(reply)) => {
                 let (reply, protocol) = (reply.clone(), record.data.request.protocol);

@@ -33,7 +33,7 @@ pub(super) struct Claim {
     pub(super) held: tokio::sync::Mutex<Held>,
     progress: Mutex<Progress>,
     #[cfg(feature = "postgres")]
-    pub(super) transaction: Option<super::transaction::Lent>,
+    pub(super) transaction: std::sync::OnceLock<super::transaction::Lent>,
 }
 
 /// The record as its owner wants it, and the version at which it was last seen.
@@ -95,7 +95,7 @@ impl Claim {
                 has_note: false,
             }),
             #[cfg(feature = "postgres")]
-            transaction: None,
+            transaction: std::sync::OnceLock::new(),
         }
     }
 
@@ -104,15 +104,27 @@ impl Claim {
     }
 
     /// The write that claims the record, and the version that it is conditional on.
-    pub(super) fn opening(&mut self) -> (Option<Version>, Write) {
-        let held = self.held.get_mut();
+    #[cfg(feature = "postgres")]
+    pub(super) async fn opening(&self) -> (Option<Version>, Write) {
+        let held = self.held.lock().await;
         (held.version, self.engine.encode(&held.data, self.owner))
     }
 
-    /// Notes that the claiming write, sent at `sent`, was applied.
-    pub(super) fn opened(&mut self, sent: Instant) {
-        self.held.get_mut().version = Some(self.owner);
-        self.progress().renewed_at = Some(sent);
+    /// Makes the claiming write. If it is applied, the lease is live.
+    pub(super) async fn open(&self) -> Result<Written, StoreError> {
+        let mut held = self.held.lock().await;
+        let (write, sent) = (self.engine.encode(&held.data, self.owner), Instant::now());
+        let written = self.engine.put(&self.id, held.version, &write).await?;
+        if let Written::Applied = written {
+            held.version = Some(self.owner);
+            self.progress().renewed_at = Some(sent);
+            if self.has_lapsed() {
+                let error = StoreError::unavailable("the claim took longer than the lease");
+                telemetry::store_failed("insert", &error);
+                return Err(error);
+            }
+        }
+        Ok(written)
     }
 
     /// Whether `entry` is this attempt's, still in flight.

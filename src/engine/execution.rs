@@ -1,8 +1,7 @@
 //! Claims, runs and settles one attempt, in a task that outlives its caller.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
-use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 use super::{
@@ -22,7 +21,7 @@ use crate::{
 
 /// What a detached task needs besides its work.
 pub(super) struct Execution<W: Work> {
-    pub(super) claim: Claim,
+    pub(super) claim: Arc<Claim>,
     pub(super) caller: Caller<W>,
     /// Reported only if the claim is won.
     pub(super) decision: Decision,
@@ -43,7 +42,7 @@ impl Engine {
         permit: Permit,
     ) -> impl Future<Output = Report<W>> {
         let (caller, report) = Caller::new();
-        let (claim, span) = (Claim::new(self, operation), operation.span.clone());
+        let (claim, span) = (Arc::new(Claim::new(self, operation)), operation.span.clone());
         self.spawn(Execution { claim, caller, decision, span, permit }, work);
         // The task ends without a word only if its runtime shuts down or the store panics.
         async {
@@ -63,28 +62,19 @@ impl Engine {
 
 impl<W: Work> Execution<W> {
     async fn under_lease(self, work: W) {
-        let Self { mut claim, mut caller, decision, span, permit } = self;
-        let ((expected, write), sent) = (claim.opening(), Instant::now());
-        let sight = match claim.engine.put(&claim.id, expected, &write).await {
-            Ok(Written::Applied) => None,
-            Ok(Written::Mismatch(entry)) => Some(Sight::of(&claim.id, entry)),
-            Ok(Written::Locked) => Some(Ok(Sight::Locked)),
+        let Self { claim, mut caller, decision, span, permit } = self;
+        match claim.open().await {
+            Ok(Written::Applied) => telemetry::decided(&span, decision),
+            Ok(lost) => {
+                drop(permit);
+                return caller.give_back(work, Sight::after(&claim.id, lost));
+            }
             Err(error) => return Box::pin(give_up(&claim, caller, work, error)).await,
+        }
+        let finished = {
+            let handler = pin!(work.run(Attempt::new(claim.clone()), &mut caller));
+            claim.supervise(handler).await
         };
-        if let Some(sight) = sight {
-            drop(permit);
-            return caller.give_back(work, sight);
-        }
-        claim.opened(sent);
-        if claim.has_lapsed() {
-            let error = StoreError::unavailable("the claim took longer than the lease");
-            telemetry::store_failed("insert", &error);
-            return Box::pin(give_up(&claim, caller, work, error)).await;
-        }
-        telemetry::decided(&span, decision);
-
-        let claim = Arc::new(claim);
-        let finished = claim.supervise(work.run(Attempt::new(claim.clone()), &mut caller)).await;
         settle(&claim, caller, finished).await;
     }
 }

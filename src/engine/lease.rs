@@ -1,6 +1,6 @@
 //! Polls a handler for only as long as its lease holds.
 
-use std::{future::poll_fn, panic::AssertUnwindSafe, pin::pin, task::Poll};
+use std::{future::poll_fn, panic::AssertUnwindSafe, pin::Pin, task::Poll};
 
 use futures_util::FutureExt;
 use tokio::{
@@ -25,23 +25,25 @@ impl Claim {
     }
 
     /// Runs `handler` under a lease that was live a moment ago. When it cannot go on, the handler
-    /// is dropped where it stands, as in a crash.
-    pub(super) async fn supervise<F: Future>(&self, handler: F) -> Result<F::Output, Doubt> {
-        let mut handler = pin!(AssertUnwindSafe(handler).catch_unwind());
+    /// is left where it stands, as in a crash.
+    pub(super) fn supervise<F: Future>(
+        &self,
+        handler: Pin<&mut F>,
+    ) -> impl Future<Output = Result<F::Output, Doubt>> {
+        let mut handler = AssertUnwindSafe(handler).catch_unwind();
         let mut keeper = None;
-        poll_fn(|cx| {
+        poll_fn(move |cx| {
             // The clock is asked, not a timer: after a pause, the handler's own timer may fire first.
             if keeper.is_some() && self.has_lapsed() {
                 return Poll::Ready(Err(Doubt::LeaseLapsed));
             }
-            if let Poll::Ready(result) = handler.as_mut().poll(cx) {
+            if let Poll::Ready(result) = handler.poll_unpin(cx) {
                 return Poll::Ready(result.map_err(|_| Doubt::Panicked));
             }
             // Unconstrained, so that a busy handler cannot use up the turn that renewal needs.
             let keeper = keeper.get_or_insert_with(|| Box::pin(unconstrained(self.keep())));
             keeper.as_mut().poll(cx).map(Err)
         })
-        .await
     }
 
     /// Keeps the lease, and ends with the reason to stop the handler.

@@ -158,8 +158,9 @@ impl Engine {
 
     /// `record` as the reconciler settles it; `None` if it stays unknown.
     pub(super) async fn ask(&self, installed: &Installed, record: &Record) -> Option<Data> {
-        let asking =
-            AssertUnwindSafe(async { installed.reconciler.reconcile(record.clone()).await });
+        let asking = AssertUnwindSafe(Box::pin(async {
+            installed.reconciler.reconcile(record.clone()).await
+        }));
         let answer = match within(self.settings().reconciler_timeout, asking.catch_unwind()).await {
             None => Err("it timed out".into()),
             Some(Err(_)) => Err("it panicked".into()),

@@ -1,5 +1,7 @@
 //! The engine's calls to its store: bounded in time, measured, and in terms of records.
 
+use futures_util::FutureExt;
+
 use super::{
     Engine, Record, answers,
     record::{Data, Phase, codec},
@@ -35,6 +37,11 @@ impl Sight {
         }
     }
 
+    /// What stood in the way of a claim that was not applied.
+    pub(super) fn after(id: &RecordId, lost: Written) -> Result<Self, Rejection> {
+        if let Written::Mismatch(entry) = lost { Self::of(id, entry) } else { Ok(Self::Locked) }
+    }
+
     pub(super) fn record(&self) -> Option<&Record> {
         match self {
             Self::Found(record) => Some(record),
@@ -54,22 +61,22 @@ impl Sight {
 
 impl Engine {
     /// Makes one store call, within the store timeout.
-    pub(super) async fn call<T>(
+    pub(super) fn call<T>(
         &self,
         operation: &'static str,
-        call: impl Future<Output = Result<T, StoreError>>,
-    ) -> Result<T, StoreError> {
-        let _timer = StoreTimer::start(operation);
-        let timeout = self.settings().store_timeout;
-        let result = within(timeout, call).await.unwrap_or_else(|| {
-            Err(StoreError::unavailable(format!("it did not answer within {timeout:?}")))
-        });
-        if let Err(error) = &result
-            && !error.is_invalid_cursor()
-        {
-            telemetry::store_failed(operation, error);
-        }
-        result
+        call: impl Future<Output = Result<T, StoreError>> + Unpin,
+    ) -> impl Future<Output = Result<T, StoreError>> {
+        let (timer, timeout) = (StoreTimer::start(operation), self.settings().store_timeout);
+        within(timeout, call).map(move |result| {
+            timer.stop();
+            let too_slow =
+                || StoreError::unavailable(format!("it did not answer within {timeout:?}"));
+            result.unwrap_or_else(|| Err(too_slow())).inspect_err(|error| {
+                if !error.is_invalid_cursor() {
+                    telemetry::store_failed(operation, error);
+                }
+            })
+        })
     }
 
     pub(super) async fn read(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {

@@ -2,7 +2,7 @@
 
 use std::{error::Error, fmt};
 
-use tracing::{Span, field::Empty};
+use tracing::{Span, field::Empty, level_filters::LevelFilter};
 
 use crate::{decision::Decision, rejection::Rejection, store::RecordId};
 
@@ -18,6 +18,10 @@ macro_rules! count {
 
 /// The span of one keyed request or job.
 pub(crate) fn span(id: &RecordId) -> Span {
+    // If any crate turns on tracing's `log` feature, even a span that nobody wants has a price.
+    if LevelFilter::current() < LevelFilter::INFO {
+        return Span::none();
+    }
     tracing::info_span!(
         "idempotency",
         scope = id.scope(),
@@ -30,7 +34,9 @@ pub(crate) fn span(id: &RecordId) -> Span {
 /// A request's last decision, the one that was acted on.
 pub(super) fn decided(span: &Span, decision: Decision) {
     let (verdict, reason) = (decision.verdict().as_str(), decision.reason().as_str());
-    span.record("verdict", verdict).record("reason", reason);
+    if !span.is_none() {
+        span.record("verdict", verdict).record("reason", reason);
+    }
     tracing::debug!(verdict, reason, "decided");
     count!("idempotency_decisions_total", "verdict" => verdict, "reason" => reason);
 }
@@ -63,7 +69,7 @@ pub(super) fn store_failed(operation: &'static str, error: &(dyn Error + 'static
     count!("idempotency_store_errors_total", "operation" => operation);
 }
 
-/// Times a store call until it is dropped.
+/// Times a store call.
 pub(super) struct StoreTimer {
     #[cfg(feature = "metrics")]
     started: (&'static str, tokio::time::Instant),
@@ -76,14 +82,11 @@ impl StoreTimer {
             started: (_operation, tokio::time::Instant::now()),
         }
     }
-}
 
-#[cfg(feature = "metrics")]
-impl Drop for StoreTimer {
-    fn drop(&mut self) {
-        let (operation, at) = self.started;
-        metrics::histogram!("idempotency_store_seconds", "operation" => operation)
-            .record(at.elapsed());
+    pub(super) fn stop(self) {
+        #[cfg(feature = "metrics")]
+        metrics::histogram!("idempotency_store_seconds", "operation" => self.started.0)
+            .record(self.started.1.elapsed());
     }
 }
 

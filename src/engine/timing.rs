@@ -1,16 +1,27 @@
 //! Time limits and pauses.
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
+use std::{future::poll_fn, task::Poll, time::Duration};
+
+use futures_util::FutureExt;
+use tokio::{task::coop::unconstrained, time::sleep};
 
 /// The output of `future`, unless it takes longer than `limit`.
 ///
-/// Most futures here are ready at once. Unlike [`tokio::time::timeout`], those never touch a clock.
-pub(crate) async fn within<F: Future>(limit: Duration, future: F) -> Option<F::Output> {
-    let mut future = pin!(future);
-    match poll_fn(|cx| Poll::Ready(future.as_mut().poll(cx))).await {
-        Poll::Ready(output) => Some(output),
-        Poll::Pending => Box::pin(tokio::time::timeout(limit, future)).await.ok(),
-    }
+/// Most futures here are ready at once. Unlike [`tokio::time::timeout`], those never touch a clock,
+/// and make no room for a timer.
+pub(crate) fn within<F: Future + Unpin>(
+    limit: Duration,
+    mut future: F,
+) -> impl Future<Output = Option<F::Output>> {
+    let mut timer = None;
+    poll_fn(move |cx| {
+        if let Poll::Ready(output) = future.poll_unpin(cx) {
+            return Poll::Ready(Some(output));
+        }
+        // Unconstrained, so that a busy future cannot use up the turn that the timer needs.
+        let timer = timer.get_or_insert_with(|| Box::pin(unconstrained(sleep(limit))));
+        timer.poll_unpin(cx).map(|()| None)
+    })
 }
 
 /// Pauses that double up to a ceiling.
@@ -32,6 +43,6 @@ impl Backoff {
     }
 
     pub(super) async fn pause(&mut self) {
-        tokio::time::sleep(self.next()).await;
+        sleep(self.next()).await;
     }
 }

@@ -20,7 +20,7 @@ use crate::{
     decision::SOON,
     rejection::{Code, Rejection},
     store::{
-        PostgresStore, Write, Written,
+        PostgresStore, Write,
         postgres::transaction::{CommitError, RecordTransaction, TransactionClaim},
     },
 };
@@ -78,7 +78,7 @@ impl Attempt {
     ///
     /// Outside transactional mode, while it is already borrowed, and after the attempt.
     pub fn transaction(&self) -> Result<Transaction, TransactionUnavailable> {
-        let lent = self.0.transaction.clone();
+        let lent = self.0.transaction.get().cloned();
         let lent = lent.ok_or(TransactionUnavailable("the key was claimed in lease mode"))?;
         let guard = lent.try_lock_owned().map_err(|_| TransactionUnavailable("it is borrowed"))?;
         OwnedMutexGuard::try_map(guard, |lent| lent.as_mut().map(RecordTransaction::connection))
@@ -101,27 +101,23 @@ impl Engine {
 
 impl<W: Work> Execution<W> {
     pub(super) async fn in_transaction(self, store: PostgresStore, work: W) {
-        let Self { mut claim, mut caller, decision, span, permit } = self;
-        let (expected, write) = claim.opening();
-        let claiming = store.claim_in_transaction(&claim.id, expected, &write);
+        let Self { claim, mut caller, decision, span, permit } = self;
+        let (expected, write) = claim.opening().await;
+        let claiming = Box::pin(store.claim_in_transaction(&claim.id, expected, &write));
         let transaction = match claim.engine.call("begin", claiming).await {
             Ok(TransactionClaim::Claimed(transaction)) => transaction,
             Ok(TransactionClaim::Refused(written)) => {
                 drop(permit);
-                let sight = match written {
-                    Written::Mismatch(entry) => Sight::of(&claim.id, entry),
-                    _ => Ok(Sight::Locked),
-                };
-                return caller.give_back(work, sight);
+                return caller.give_back(work, Sight::after(&claim.id, written));
             }
             Err(error) => return caller.reject(answers::store_unavailable(&error)),
         };
         telemetry::decided(&span, decision);
 
-        let lent = Arc::new(Mutex::new(Some(transaction)));
-        claim.transaction = Some(lent.clone());
-        let claim = Arc::new(claim);
-        let handler = AssertUnwindSafe(work.run(Attempt::new(claim.clone()), &mut caller));
+        let lent =
+            claim.transaction.get_or_init(|| Arc::new(Mutex::new(Some(transaction)))).clone();
+        let handler =
+            AssertUnwindSafe(Box::pin(work.run(Attempt::new(claim.clone()), &mut caller)));
         let finished =
             match within(claim.engine.settings().run_timeout, handler.catch_unwind()).await {
                 Some(Ok(finished)) => Ok(finished),
@@ -168,7 +164,7 @@ async fn end<T>(
         },
     };
     // One that takes longer goes on in the background, and nothing can commit meanwhile.
-    within(timeout, transaction.rollback()).await;
+    within(timeout, Box::pin(transaction.rollback())).await;
     ending
 }
 
@@ -198,7 +194,7 @@ async fn commit(
             error
         }
     });
-    engine.call("commit", committing).await.map_err(|_| effect)
+    engine.call("commit", Box::pin(committing)).await.map_err(|_| effect)
 }
 
 fn not_committed(effect: Effect) -> Rejection {

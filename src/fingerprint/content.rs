@@ -64,6 +64,11 @@ impl<'a> Content<'a> {
         Self { always_json: true, ..self }
     }
 
+    /// The method and the path.
+    pub(crate) fn endpoint(&self) -> (&'a str, &'a str) {
+        (self.method, self.path)
+    }
+
     pub(super) fn content_type(&self) -> &'a [u8] {
         self.first_value(&CONTENT_TYPE)
     }

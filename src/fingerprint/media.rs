@@ -63,6 +63,11 @@ pub(crate) fn is_grpc_web(headers: &HeaderMap) -> bool {
     Media::in_headers(headers) == Media::GrpcWeb
 }
 
+/// Whether the content type is that of gRPC or of gRPC-Web.
+pub(crate) fn is_any_grpc(headers: &HeaderMap) -> bool {
+    matches!(Media::in_headers(headers), Media::Grpc { .. } | Media::GrpcWeb)
+}
+
 /// Whether the content type is `text/event-stream`.
 pub(crate) fn is_event_stream(headers: &HeaderMap) -> bool {
     Media::in_headers(headers) == Media::EventStream

@@ -57,7 +57,7 @@ pub use self::{
 pub(crate) use self::{
     error::KeyLookupError,
     grpc::inflate_grpc,
-    media::{is_event_stream, is_grpc, is_grpc_web},
+    media::{is_any_grpc, is_event_stream, is_grpc, is_grpc_web},
     pointer::Pointer,
     raw::RawDigest,
 };

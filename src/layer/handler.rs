@@ -3,7 +3,7 @@
 use std::{pin::pin, sync::Arc};
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, response::Parts};
+use http::{Request, Response, StatusCode, request, response::Parts};
 use http_body::Body;
 use tower_service::Service;
 
@@ -22,16 +22,18 @@ use crate::{
     fingerprint::is_event_stream,
 };
 
+/// A request, and the service that may get to run it.
 pub(super) struct Handler<Inner, B> {
     pub(super) config: Arc<Config>,
     /// Has been polled ready.
     pub(super) inner: Inner,
-    pub(super) request: Request<RequestBody<B>>,
+    pub(super) head: request::Parts,
+    pub(super) body: RequestBody<B>,
     pub(super) protocol: Protocol,
     pub(super) streaming: Option<Streaming>,
 }
 
-// Boxed, because the work is moved many times on its way to its task.
+// Boxed, because it is moved many times on its way to its task.
 impl<Inner, ReqBody, ResBody> Work for Box<Handler<Inner, ReqBody>>
 where
     Inner: Service<Request<RequestBody<ReqBody>>, Response = Response<ResBody>> + Send + 'static,
@@ -43,8 +45,9 @@ where
     type Output = Result<Response<ResponseBody<ResBody>>, Inner::Error>;
 
     async fn run(mut self, attempt: Attempt, caller: &mut Caller<Self>) -> Finished<Self::Output> {
-        self.request.extensions_mut().insert(attempt.clone());
-        let (head, body) = match self.inner.call(self.request).await {
+        self.head.extensions.insert(attempt.clone());
+        let response = self.inner.call(Request::from_parts(self.head, self.body));
+        let (head, body) = match response.await {
             Ok(response) => response.into_parts(),
             Err(error) => {
                 let reply = || stored::without_body(StatusCode::INTERNAL_SERVER_ERROR, None);
@@ -61,7 +64,7 @@ where
             None
         } else if protocol == Protocol::Grpc {
             // It may be a stream that nobody declared, and must not be held back for ever.
-            within(config.read_timeout, collector.read(body.as_mut(), limit)).await
+            within(config.read_timeout, pin!(collector.read(body.as_mut(), limit))).await
         } else {
             Some(collector.read(body.as_mut(), limit).await)
         };

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     engine::{Protocol, within},
-    fingerprint::{is_grpc, is_grpc_web},
+    fingerprint::is_any_grpc,
     key::InvalidName,
     rejection::{Code, Rejection},
 };
@@ -29,6 +29,7 @@ pub(super) struct Intake {
 
 impl Config {
     /// `None` for a request that passes through untouched.
+    #[inline]
     pub(super) fn intake(&self, head: &Parts) -> Option<Intake> {
         if matches!(head.method, Method::GET | Method::HEAD | Method::OPTIONS | Method::TRACE) {
             return None;
@@ -38,7 +39,7 @@ impl Config {
         if is_keyless && !self.requires_key && self.key_source.is_in_head() {
             return None;
         }
-        let is_grpc = is_grpc(&head.headers) || is_grpc_web(&head.headers);
+        let is_grpc = is_any_grpc(&head.headers);
         let protocol = if is_grpc { Protocol::Grpc } else { Protocol::Http };
         let streaming = is_grpc.then(|| self.streaming(head.uri.path())).flatten();
         let looks_in_body = self.key_source.reads_body(head, protocol, &self.fingerprinter);
@@ -72,7 +73,7 @@ impl Config {
         let stop = if body.size_hint().lower() > limit as u64 {
             Some(Stop::PastLimit)
         } else {
-            within(self.read_timeout, collector.read(pin!(body), limit)).await
+            within(self.read_timeout, pin!(collector.read(pin!(body), limit))).await
         };
         let (code, cause) = match stop {
             Some(Stop::End) => return Ok(collector.finish()),

@@ -1,6 +1,6 @@
 //! One keyed request, from its head to its response.
 
-use std::sync::Arc;
+use std::{mem, pin::pin, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, request::Parts};
@@ -9,8 +9,13 @@ use tower_service::Service;
 use tracing::Instrument;
 
 use super::{
-    RequestBody, ResponseBody, body::BoxError, config::Config, content_of, full_path, grpc,
-    handler::Handler, intake::Intake, key_source::Key,
+    RequestBody, ResponseBody,
+    body::{BoxError, Buffered},
+    config::Config,
+    content_of, grpc,
+    handler::Handler,
+    intake::Intake,
+    key_source::Key,
 };
 use crate::{
     engine::{self, Admitted, Arrival, Attempt, Protocol},
@@ -42,10 +47,8 @@ impl BodyDigest {
 
 pub(super) async fn serve<Inner, ReqBody, ResBody>(
     config: Arc<Config>,
-    mut inner: Inner,
+    mut handler: Box<Handler<Inner, ReqBody>>,
     intake: Intake,
-    mut head: Parts,
-    body: ReqBody,
 ) -> Result<Response<ResponseBody<ResBody>>, Inner::Error>
 where
     Inner: Service<Request<RequestBody<ReqBody>>, Response = Response<ResBody>> + Send + 'static,
@@ -54,72 +57,61 @@ where
     ReqBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     ResBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    let (protocol, streaming) = (intake.protocol, intake.streaming);
-    let mut echo = None;
-    let (id, body) = match prepare(&config, intake, &head, body, &mut echo).await {
-        Ok((Some(id), body)) => (id, body),
-        Ok((None, body)) => {
-            let response = Box::pin(inner.call(Request::from_parts(head, body))).await?;
-            return Ok(response.map(ResponseBody::unread));
+    let (protocol, mut echo) = (intake.protocol, None);
+    let id = match prepare(&config, intake, &handler.head, &mut handler.body, &mut echo).await {
+        Ok(Some(id)) => id,
+        Ok(None) => {
+            let response = handler.inner.call(Request::from_parts(handler.head, handler.body));
+            return Ok(Box::pin(response).await?.map(ResponseBody::unread));
         }
         Err(rejection) => {
-            let response = config.renderer.render(rejection, protocol, Some(&head.headers));
+            let response = config.renderer.render(rejection, protocol, Some(&handler.head.headers));
             return Ok(with_echo(response.map(ResponseBody::buffered), echo, protocol));
         }
     };
 
     let span = engine::span(&id);
     let admitted = async {
-        let arrival = Arrival {
-            id,
-            protocol,
-            endpoint: [head.method.as_str(), " ", full_path(&head)].concat(),
-            fingerprinter: &config.fingerprinter,
-            span: &span,
-        };
-        let bytes = body.bytes().clone();
-        let mut content = content_of(&head, &bytes);
+        let head = &handler.head;
+        let mut content = content_of(head, handler.body.bytes());
         if let Some(BodyDigest(digest)) = head.extensions.get() {
             content = content.body_digest(*digest);
         }
-        let operation = config.engine.identify(arrival, content).await?;
-        drop(bytes);
+        let arrival = Arrival { id, protocol, fingerprinter: &config.fingerprinter, span: &span };
+        let mut operation = config.engine.identify(arrival, content).await?;
 
         let accepts_gzip =
-            protocol == Protocol::Grpc && grpc::accept_gzip_at_most(&mut head.headers);
-        let request = Request::from_parts(head, body);
-        let handler =
-            Box::new(Handler { config: config.clone(), inner, request, protocol, streaming });
-        Ok(match config.engine.admit(operation, handler).await? {
+            protocol == Protocol::Grpc && grpc::accept_gzip_at_most(&mut handler.head.headers);
+        Ok(match config.engine.admit(&mut operation, handler).await? {
             Admitted::Ran(result) => result,
             Admitted::Replay(record, reply) => {
                 Ok(config.replay(&record, &reply, accepts_gzip)?.map(ResponseBody::buffered))
             }
         })
     };
-    let response = admitted.instrument(span.clone()).await.unwrap_or_else(|rejection| {
+    let response = pin!(admitted).instrument(span.clone()).await.unwrap_or_else(|rejection| {
         let response = span.in_scope(|| config.renderer.render(rejection, protocol, None));
         Ok(response.map(ResponseBody::buffered))
     })?;
     Ok(with_echo(response, echo, protocol))
 }
 
-/// Checks all that can be wrong with a request before anything is claimed. Gives no id for one that
-/// turns out to pass through, and sets `echo` once the key is known to be valid.
+/// Reads a request and checks all that can be wrong with it, before anything is claimed. Gives no id
+/// for one that turns out to pass through, and sets `echo` once the key is known to be valid.
 async fn prepare<B>(
     config: &Config,
     intake: Intake,
     head: &Parts,
-    body: B,
+    body: &mut RequestBody<B>,
     echo: &mut Option<HeaderValue>,
-) -> Result<(Option<RecordId>, RequestBody<B>), Rejection>
+) -> Result<Option<RecordId>, Rejection>
 where
     B: Body<Data = Bytes, Error: Into<BoxError>>,
 {
     if let Some(outer) = head.extensions.get::<Attempt>()
         && Box::pin(outer.is_claimed_on(&config.engine)).await?
     {
-        return Ok((None, RequestBody::unread(body)));
+        return Ok(None);
     }
     let Intake { protocol, streaming, key_in_head, looks_in_body } = intake;
     let mut key = key_in_head?;
@@ -134,11 +126,10 @@ where
     }
 
     let is_fingerprinted = id.is_some() && head.extensions.get::<BodyDigest>().is_none();
-    let body = if is_fingerprinted || looks_in_body {
-        RequestBody::buffered(config.read_body(body, protocol).await?)
-    } else {
-        RequestBody::unread(body)
-    };
+    if is_fingerprinted || looks_in_body {
+        let unread = mem::replace(body, RequestBody::buffered(Buffered::default()));
+        *body = RequestBody::buffered(config.read_body(unread, protocol).await?);
+    }
     if is_fingerprinted && protocol == Protocol::Grpc {
         grpc::check_body(body.bytes())?;
     }
@@ -154,7 +145,7 @@ where
     if id.is_none() && config.requires_key_of(head) {
         return Err(config.key_missing());
     }
-    Ok((id, body))
+    Ok(id)
 }
 
 fn with_echo<B>(

@@ -10,7 +10,10 @@ use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use super::{RequestBody, ResponseBody, ResponseFuture, body::BoxError, config::Config, keyed};
+use super::{
+    RequestBody, ResponseBody, ResponseFuture, body::BoxError, config::Config, handler::Handler,
+    keyed,
+};
 
 /// A service that is safe to retry, made by [`IdempotencyLayer`](crate::IdempotencyLayer).
 ///
@@ -56,13 +59,14 @@ where
         // The instance that was polled ready goes with the request. If that is never run, dropping
         // the instance frees whatever it had reserved.
         let clone = self.inner.clone();
-        let ready = std::mem::replace(&mut self.inner, clone);
-        ResponseFuture::keyed(Box::pin(keyed::serve(
-            self.config.clone(),
-            ready,
-            intake,
+        let handler = Box::new(Handler {
+            config: self.config.clone(),
+            inner: std::mem::replace(&mut self.inner, clone),
             head,
-            body,
-        )))
+            body: RequestBody::unread(body),
+            protocol: intake.protocol,
+            streaming: intake.streaming,
+        });
+        ResponseFuture::keyed(Box::pin(keyed::serve(self.config.clone(), handler, intake)))
     }
 }

@@ -25,10 +25,11 @@ mod field {
 pub(super) fn encode(head: &Parts, body: &Buffered, stores_cookies: bool) -> Bytes {
     let mut out = Writer::with_capacity(16 + head.headers.len() * 48 + body.data.len());
     out.number(field::STATUS, head.status.as_u16().into());
+    let connection = head.headers.get_all(header::CONNECTION);
     let trailers = body.trailers.as_deref().map(|trailers| (field::TRAILER, trailers));
     for (field, headers) in [(field::HEADER, &head.headers)].into_iter().chain(trailers) {
         for (name, value) in headers {
-            if is_replayed(name, &head.headers, stores_cookies) {
+            if is_replayed(name, &connection, stores_cookies) {
                 out.joined(field, &[name.as_ref(), b":", value.as_bytes()]);
             }
         }
@@ -46,7 +47,11 @@ pub(super) fn without_body(status: StatusCode, grpc_status: Option<u8>) -> Bytes
 }
 
 /// Leaves out what belongs to one connection or one moment, and credentials.
-fn is_replayed(name: &HeaderName, headers: &HeaderMap, stores_cookies: bool) -> bool {
+fn is_replayed(
+    name: &HeaderName,
+    connection: &header::GetAll<'_, HeaderValue>,
+    stores_cookies: bool,
+) -> bool {
     match name.as_str() {
         "connection"
         | "keep-alive"
@@ -58,8 +63,7 @@ fn is_replayed(name: &HeaderName, headers: &HeaderMap, stores_cookies: bool) -> 
         | "upgrade"
         | "date" => false,
         "set-cookie" => stores_cookies,
-        name => !headers
-            .get_all(header::CONNECTION)
+        name => !connection
             .iter()
             .flat_map(|value| value.as_bytes().split(|&byte| byte == b','))
             .any(|listed| listed.trim_ascii().eq_ignore_ascii_case(name.as_bytes())),

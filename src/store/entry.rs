@@ -1,13 +1,10 @@
 //! What goes into a store and what comes out.
 
 use std::{
+    cell::Cell,
     fmt,
     num::ParseIntError,
     str::FromStr,
-    sync::{
-        LazyLock,
-        atomic::{AtomicU64, Ordering},
-    },
     time::{Duration, SystemTime},
 };
 
@@ -21,13 +18,13 @@ use bytes::Bytes;
 pub struct Version(u64);
 
 impl Version {
-    /// A version that this process has not used, counted from a random start so that it is no other
-    /// process's either.
+    /// A version that no write has had. Each thread counts from a random start of its own.
     pub(crate) fn fresh() -> Self {
-        static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| {
-            AtomicU64::new(getrandom::u64().expect("the operating system gives no random numbers"))
-        });
-        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+        thread_local! {
+            static NEXT: Cell<u64> =
+                Cell::new(getrandom::u64().expect("the operating system gives no random numbers"));
+        }
+        Self(NEXT.replace(NEXT.get().wrapping_add(1)))
     }
 
     /// The version that a store kept as `bits`.

@@ -53,18 +53,19 @@ impl Engine {
         let arrival = Arrival {
             id,
             protocol: Protocol::Job,
-            endpoint: format!("{METHOD} {}", job.name),
             fingerprinter: job.fingerprinter.as_ref().unwrap_or(&DEFAULT),
             span: &span,
         };
         let admitted = async {
             let content = |payload| Content::new(METHOD, &job.name, payload);
-            let operation = match &job.payload {
+            let mut operation = match &job.payload {
                 Payload::Json(payload) => self.identify(arrival, content(payload).json()).await?,
                 Payload::Bytes(payload) => self.identify(arrival, content(payload)).await?,
-                Payload::Fingerprint(fingerprint) => arrival.with_fingerprint(*fingerprint),
+                Payload::Fingerprint(fingerprint) => {
+                    arrival.with_fingerprint((METHOD, &job.name), *fingerprint)
+                }
             };
-            self.admit(operation, work).await
+            self.admit(&mut operation, work).await
         };
         admitted.instrument(span.clone()).await
     }

@@ -27,7 +27,7 @@ use super::{
 };
 
 /// Partitions give listings an order to page through, and keep each resize and purge short.
-const PARTITIONS: u16 = 1024;
+const PARTITIONS: u16 = 256;
 
 /// A store in this process's memory, bounded in bytes.
 ///
@@ -73,7 +73,7 @@ impl MemoryStore {
         assert!(max_bytes > 0, "the memory store's size must not be zero");
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self(Arc::new(Shared {
-            partitions: DashMap::with_hasher_and_shard_amount(Default::default(), 256),
+            partitions: DashMap::with_hasher_and_shard_amount(Default::default(), 64),
             hasher: RandomState::new(),
             max_bytes,
             used_bytes: AtomicUsize::new(0),
@@ -126,7 +126,9 @@ impl Shared {
 
     /// An id's partition, and its hash within it.
     fn locate(&self, id: &RecordId) -> (u16, u32) {
-        let hash = self.hasher.hash_one(id);
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(id.as_str().as_bytes());
+        let hash = hasher.finish();
         ((hash >> 32) as u16 % PARTITIONS, hash as u32)
     }
 
@@ -224,6 +226,12 @@ impl Store for MemoryStore {
                 .filter(|slot| slot.id().starts_with(query.prefix().as_bytes()))
                 .filter(|slot| Some((index, slot.id())) > after)
                 .collect();
+            // One more than fits tells whether this page is the last.
+            let wanted = (query.limit() - entries.len()).saturating_add(1);
+            if slots.len() > wanted {
+                slots.select_nth_unstable_by_key(wanted, |slot| slot.id());
+                slots.truncate(wanted);
+            }
             slots.sort_unstable_by_key(|slot| slot.id());
             for slot in slots {
                 if entries.len() == query.limit() {

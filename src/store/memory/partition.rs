@@ -56,22 +56,22 @@ impl Partition {
         self.unsettled.iter().chain(settled.filter(move |slot| slot.expires_at() > now))
     }
 
+    /// Drops the records that have expired, and the room that a burst has left in the tables.
     pub(super) fn purge(&mut self, now: Micros) -> Freed {
         let mut freed = Freed::default();
-        if self.next_expiry > now {
-            return freed;
+        if self.next_expiry <= now {
+            self.next_expiry = NEVER;
+            self.settled.retain(|slot| {
+                let live = slot.expires_at() > now;
+                if live {
+                    self.next_expiry = self.next_expiry.min(slot.expires_at());
+                } else {
+                    freed.records += 1;
+                    freed.bytes += slot.size();
+                }
+                live
+            });
         }
-        self.next_expiry = NEVER;
-        self.settled.retain(|slot| {
-            let live = slot.expires_at() > now;
-            if live {
-                self.next_expiry = self.next_expiry.min(slot.expires_at());
-            } else {
-                freed.records += 1;
-                freed.bytes += slot.size();
-            }
-            live
-        });
         for table in [&mut self.unsettled, &mut self.settled] {
             table.shrink_to(table.len() * 2, |slot| widen(slot.hash));
         }

@@ -1,11 +1,12 @@
 //! One record in memory, packed into one allocation.
 
 use std::{
+    iter,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 
 use crate::store::{Entry, RecordId, Version, Write};
 
@@ -36,8 +37,15 @@ impl Slot {
         let id = id.as_str().as_bytes();
         let expires_at = write.time_to_live().map_or(NEVER, |time| now + micros(time).max(1));
         let header = [write.version().to_bits(), now, expires_at].map(u64::to_ne_bytes);
+        // Filled in place, as a `Vec` would be copied once more into its `Arc`.
+        let mut packed: Arc<[u8]> =
+            iter::repeat_n(0, ID + id.len() + write.bytes().len()).collect();
+        let mut rest = Arc::make_mut(&mut packed);
+        for part in [header.as_flattened(), id, write.bytes()] {
+            rest.put_slice(part);
+        }
         Self {
-            packed: [header.as_flattened(), id, write.bytes()].concat().into(),
+            packed,
             hash,
             id_len: id.len().try_into().expect("ids are at most 2,298 bytes"),
             unsettled: write.is_unsettled(),

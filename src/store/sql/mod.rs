@@ -12,7 +12,7 @@ pub(super) use self::{
     statements::{Dialect, Statements, statement},
 };
 use super::{
-    Entry, Page, Query, RecordId, StoreError, Version, Write, Written,
+    Entry, Page, Query, RecordId, StoreError, Version, Written,
     reclaimer::{Reclaim, Reclaimer},
 };
 
@@ -65,7 +65,7 @@ impl<D: Database> Table<D> {
         self: &Arc<Self>,
         id: &RecordId,
         expected: Version,
-        write: &Write,
+        write: &super::Write,
     ) -> Result<Written, StoreError> {
         self.keep_reclaiming();
         let arguments = write_arguments(id, write, &[expected.into()]);
