@@ -59,8 +59,12 @@ pub mod headers;
 mod key;
 pub mod layer;
 mod rejection;
+mod setting;
 pub mod store;
 mod wire;
+
+/// For implementing [`Store`] and [`Reconciler`].
+pub use async_trait::async_trait;
 
 #[cfg(feature = "postgres")]
 pub use self::engine::{Transaction, TransactionUnavailable};
@@ -81,6 +85,8 @@ pub use self::{
     rejection::{Code, Rejection},
     store::{MemoryStore, Store},
 };
+
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Has the snippets of the README and the manual compiled as doctests.
 #[cfg(doctest)]

@@ -14,6 +14,14 @@ use crate::{
 ///
 /// Its message says whether anything ran and what to do next. The layer renders it in its
 /// [`Dialect`](crate::Dialect), and also puts it in the response's extensions.
+///
+/// ```
+/// use tower_idempotency::{Code, Rejection};
+///
+/// fn is_conflict<B>(response: &http::Response<B>) -> bool {
+///     response.extensions().get().is_some_and(|it: &Rejection| it.code() == Code::KeyReused)
+/// }
+/// ```
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{}", .0.message)]
 pub struct Rejection(Box<Inner>);

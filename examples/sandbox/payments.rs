@@ -12,9 +12,7 @@ use axum::{
 use http::{HeaderMap, StatusCode, header};
 use http_body_util::BodyExt;
 use serde_json::json;
-use tower_idempotency::{
-    Attempt, Effect, Reconciler, Record, Reply, Resolution, store::async_trait,
-};
+use tower_idempotency::{Attempt, Effect, Reconciler, Record, Reply, Resolution, async_trait};
 
 use crate::{
     Result, TENANT,

@@ -2,14 +2,8 @@
 //!
 //! **They have no authentication of their own**, and reach every scope. Mount them behind yours.
 //!
-//! | Route | Does |
-//! |---|---|
-//! | `GET /record?scope=&key=` | Shows one record |
-//! | `GET /records?scope=&state=&limit=&cursor=` | Lists records; every filter is optional |
-//! | `POST /resolve?scope=&key=` | Settles an unconfirmed record |
-//! | `DELETE /record?scope=&key=&version=` | Frees one key |
-//! | `DELETE /records?scope=` | Erases one scope |
-//! | `POST /purge` | Reclaims expired records |
+//! They show (`GET /record`), list (`GET /records`), resolve (`POST /resolve`), free (`DELETE /record`),
+//! erase (`DELETE /records`) and purge (`POST /purge`). `docs/runbook.md` has their parameters.
 //!
 //! ```
 //! use axum::{Router, extract::Request, http::StatusCode, middleware::map_request};

@@ -37,8 +37,13 @@ fn should_retry(status: StatusCode, headers: &HeaderMap) -> bool {
     if code.is_some() && !PASSING.into_iter().any(is) && !headers.contains_key(RETRY_AFTER) {
         return false;
     }
-    flag(headers, "stripe-should-retry")
-        .unwrap_or(status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error())
+    let may_pass = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
+    match flag(headers, "stripe-should-retry") {
+        // Stripe's own answer to a key in flight is a 409.
+        Some(true) => may_pass || status == StatusCode::CONFLICT,
+        Some(false) => false,
+        None => may_pass,
+    }
 }
 
 fn retry_after(headers: &HeaderMap) -> Option<Duration> {

@@ -7,7 +7,10 @@ use tower::retry::budget::TpsBudget;
 use tower_layer::Layer;
 
 use super::Retry;
-use crate::{engine::nonzero, headers::IDEMPOTENCY_KEY, layer::header_name};
+use crate::{
+    headers::IDEMPOTENCY_KEY,
+    setting::{header_name, nonzero},
+};
 
 /// How long the budget remembers a request or a retry.
 const BUDGET_WINDOW: Duration = Duration::from_secs(10);

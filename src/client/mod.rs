@@ -25,17 +25,8 @@
 //!
 //! # What is retried
 //!
-//! The first matching row wins.
-//!
-//! | An attempt ends in | Retried |
-//! |---|---|
-//! | An error of the inner service, or the attempt's timeout | yes |
-//! | A replay, or [`KeyReused`](crate::Code::KeyReused) under any status | no |
-//! | [`InFlight`](crate::Code::InFlight) under any status | yes |
-//! | A [`Code`](crate::Code) that is a 500 by default, without `Retry-After` | no |
-//! | `Stripe-Should-Retry` | as it says |
-//! | 429 or 5xx | yes |
-//! | Any other status | no |
+//! Network errors, timeouts, 429, 5xx and a key in flight. Never another 4xx, a reused key, a replay,
+//! or one of this crate's 500s without `Retry-After`. `docs/client.md` has the whole table.
 //!
 //! When the retries run out, the caller gets the last attempt's response or error.
 //!

@@ -82,7 +82,7 @@ impl Engine {
     ) -> Result<Operation<'a>, Rejection> {
         let fingerprinter = arrival.fingerprinter;
         let raw = fingerprinter.raw(content);
-        let sight = if self.0.store.is_in_process() {
+        let sight = if self.0.store.reads_are_cheap() {
             self.look(&arrival.id).await?
         } else {
             Sight::Unread

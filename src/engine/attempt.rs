@@ -101,8 +101,8 @@ impl Attempt {
     /// Says what the effect is if the handler now returns, in place of what its status or error would
     /// mean. An [`Effect`] in the response's extensions still wins, and a panic or a stop is unknown.
     ///
-    /// A mark that nothing happened does not apply if the handler goes on to succeed, as after a
-    /// second try of its own.
+    /// Mark just before returning. A mark that nothing happened lapses if the handler goes on to save
+    /// a note, to succeed or to time out, but nothing can tell that it tried again and failed.
     pub fn mark(&self, effect: Effect) {
         self.0.progress().effect = Some(effect);
     }
@@ -129,7 +129,11 @@ impl Attempt {
             return Err(NoteError::AttemptOver);
         }
         held.data.note = Some(note);
-        self.0.progress().has_note = true;
+        {
+            let mut progress = self.0.progress();
+            progress.has_note = true;
+            progress.effect.take_if(|mark| matches!(mark, Effect::None | Effect::Refused));
+        }
         self.0.renew(&mut held).await.map_err(|error| match error {
             WriteError::Lost => NoteError::AttemptOver,
             WriteError::Store(error) => NoteError::Store(error),
@@ -145,8 +149,7 @@ impl Attempt {
 
     /// Whether this attempt's claim also protects what `engine` would run.
     pub(crate) async fn is_claimed_on(&self, engine: &Engine) -> Result<bool, Rejection> {
-        // A transaction's row cannot be seen, and claiming it again would wait on it.
-        if Arc::ptr_eq(&self.0.engine.0.store, &engine.0.store) || self.is_transactional() {
+        if Arc::ptr_eq(&self.0.engine.0.store, &engine.0.store) {
             return Ok(true);
         }
         let entry = engine.read(&self.0.id).await.map_err(|e| answers::store_unavailable(&e))?;
@@ -157,9 +160,8 @@ impl Attempt {
     pub(crate) fn outcome(&self, ending: Ending, reply: impl FnOnce() -> Bytes) -> Outcome {
         let (stated, has_note) = {
             let progress = self.0.progress();
-            let may_have_succeeded = ending.is_success || ending.doubt == Doubt::ResponseBroken;
-            let is_outdated =
-                |mark| may_have_succeeded && matches!(mark, Effect::None | Effect::Refused);
+            let went_on = ending.is_success || ending.doubt != Doubt::HandlerFailed;
+            let is_outdated = |mark| went_on && matches!(mark, Effect::None | Effect::Refused);
             (
                 ending.stated.or(progress.effect.filter(|&mark| !is_outdated(mark))),
                 progress.has_note,

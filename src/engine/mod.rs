@@ -35,7 +35,6 @@ pub(crate) use self::{
     answers::{not_stored, unreadable},
     attempt::Ending,
     record::Protocol,
-    settings::nonzero,
     telemetry::{rejected, span},
     timing::within,
     work::{Caller, Delivery, Finished, Outcome, Work},
@@ -93,7 +92,7 @@ impl Engine {
 
     pub(crate) fn on_shared(store: Arc<dyn Store>) -> Self {
         Self(Arc::new(Inner {
-            settings: Settings::new(store.is_in_process()),
+            settings: Settings::new(store.default_retention()),
             store,
             tracker: Arc::default(),
             budgets: Arc::default(),

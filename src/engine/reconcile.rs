@@ -1,6 +1,6 @@
 //! Finds out whether an unknown effect happened.
 
-use std::{error::Error, fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{fmt, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
@@ -13,12 +13,11 @@ use super::{
     timing::within,
 };
 use crate::{
+    BoxError,
     decision::SOON,
     rejection::Rejection,
     store::{Entry, StoreError, Version, Written},
 };
-
-type BoxError = Box<dyn Error + Send + Sync>;
 
 /// Finds out whether an attempt whose outcome is unknown had its effect.
 ///

@@ -6,11 +6,9 @@ use super::{Engine, Reconciler, budget::Budget, reconcile::Installed};
 use crate::{
     decision::FailureLimit,
     key::{InvalidName, Part},
+    setting::{CENTURY, nonzero},
     store::RecordId,
 };
-
-/// Longer times are cut to this, so that adding one to a clock cannot overflow.
-const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -32,11 +30,11 @@ pub(crate) struct Settings {
 }
 
 impl Settings {
-    pub(super) fn new(store_is_in_process: bool) -> Self {
+    pub(super) fn new(retention: Option<Duration>) -> Self {
         Self {
             namespace: String::new(),
             lease: Duration::from_secs(30),
-            retention: store_is_in_process.then_some(Duration::from_hours(24)),
+            retention,
             wait: Duration::ZERO,
             failure_limit: FailureLimit::default(),
             budget: None,
@@ -64,13 +62,6 @@ impl Settings {
     pub(super) fn id(&self, scope: &str, key: &str) -> Result<RecordId, InvalidName> {
         RecordId::new(&self.namespace, scope, key)
     }
-}
-
-/// Checks a time that is being set.
-#[track_caller]
-pub(crate) fn nonzero(time: Duration, name: &str) -> Duration {
-    assert!(!time.is_zero(), "the {name} must not be zero");
-    time.min(CENTURY)
 }
 
 /// Settings. Each panics at once on a value that makes no sense, such as a zero lease.

@@ -5,8 +5,11 @@ use std::{collections::HashMap, num::NonZeroUsize, time::Duration};
 use futures_util::{StreamExt, stream};
 use tokio::time::Instant;
 
-use super::{Engine, Record, operator::State, settings::nonzero, telemetry, timing::Backoff};
-use crate::store::{Query, RecordId, StoreError, Version};
+use super::{Engine, Record, operator::State, telemetry, timing::Backoff};
+use crate::{
+    setting::nonzero,
+    store::{Query, RecordId, StoreError, Version},
+};
 
 const PAGE: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 

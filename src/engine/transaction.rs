@@ -13,14 +13,18 @@ use sqlx::PgConnection;
 use tokio::sync::{Mutex, OwnedMappedMutexGuard, OwnedMutexGuard};
 
 use super::{
-    Attempt, Delivery, Effect, Engine, Finished, Outcome, Work, answers, claim::Claim,
-    execution::Execution, register::Sight, telemetry, timing::within,
+    Attempt, Delivery, Doubt, Effect, Engine, Finished, Outcome, Work, answers,
+    claim::{Claim, WriteError},
+    execution::Execution,
+    register::Sight,
+    telemetry,
+    timing::within,
 };
 use crate::{
     decision::SOON,
     rejection::{Code, Rejection},
     store::{
-        PostgresStore, Write,
+        PostgresStore, StoreError, Write,
         postgres::transaction::{CommitError, RecordTransaction, TransactionClaim},
     },
 };
@@ -148,9 +152,9 @@ async fn end<T>(
         Ok(Finished { outcome, delivery }) => match outcome {
             Outcome::Committed { is_whole: true, keeps_writes, .. } => {
                 let (write, _) = claim.final_write(&mut *claim.held.lock().await, outcome);
-                return match commit(&claim.engine, transaction, &write, keeps_writes).await {
+                return match commit(claim, transaction, &write, keeps_writes).await {
                     Ok(()) => (Effect::Committed, Ok(delivery)),
-                    Err(effect) => (effect, Err(not_committed(effect))),
+                    Err((effect, rejection)) => (effect, Err(rejection)),
                 };
             }
             Outcome::Committed { .. } => {
@@ -179,32 +183,59 @@ async fn take_back(lent: Lent, timeout: Duration) -> Option<RecordTransaction> {
     transaction.flatten()
 }
 
-/// Fails with what is known of the effect.
+/// Fails with what is known of the effect, and what the caller is told.
 async fn commit(
-    engine: &Engine,
+    claim: &Claim,
     transaction: RecordTransaction,
     write: &Write,
     keeps_writes: bool,
-) -> Result<(), Effect> {
-    let mut effect = Effect::Unknown;
-    let committing = transaction.commit(write, keeps_writes).map_err(|error| match error {
-        CommitError::InDoubt(error) => error,
-        CommitError::RolledBack(error) => {
-            effect = Effect::None;
-            error
-        }
+) -> Result<(), (Effect, Rejection)> {
+    let mut failure = Failure::InDoubt;
+    let committing = transaction.commit(write, keeps_writes).map_err(|error| {
+        let cause;
+        (failure, cause) = match error {
+            CommitError::InDoubt(cause) => (Failure::InDoubt, cause),
+            CommitError::RolledBack(cause) => (Failure::RolledBack, cause),
+            CommitError::Escaped => (
+                Failure::Escaped,
+                StoreError::unavailable("the handler ended the transaction itself"),
+            ),
+        };
+        cause
     });
-    engine.call("commit", Box::pin(committing)).await.map_err(|_| effect)
+    if claim.engine.call("commit", Box::pin(committing)).await.is_ok() {
+        return Ok(());
+    }
+    let (effect, message) = match failure {
+        Failure::RolledBack => (
+            Effect::None,
+            "This request had no effect, because its transaction could not commit. Retry with the \
+             same key.",
+        ),
+        Failure::InDoubt => (
+            Effect::Unknown,
+            "This request may have run: the database did not confirm its commit. Retry with this \
+             key, which replays it if it did and runs it if it did not.",
+        ),
+        // Nothing ties the handler's writes to a record any more, so a retry must not simply run.
+        Failure::Escaped => {
+            let mut held = claim.held.lock().await;
+            let (mut write, effect) =
+                claim.final_write(&mut held, Outcome::Unknown(Doubt::HandlerFailed));
+            if let Err(WriteError::Store(_)) = claim.write(&mut held, &mut write).await {
+                claim.keep_writing(&mut held, &mut write).await;
+            }
+            return Err((effect, claim.engine.reconcile_required(None)));
+        }
+    };
+    Err((effect, Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON))))
 }
 
-fn not_committed(effect: Effect) -> Rejection {
-    let message = if effect == Effect::None {
-        "This request had no effect, because its transaction could not commit. Retry with the same key."
-    } else {
-        "This request may have run: the database did not confirm its commit. Retry with this key, \
-         which replays it if it did and runs it if it did not."
-    };
-    Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON))
+/// A [`CommitError`] whose cause has gone to the log. A commit that times out is in doubt.
+enum Failure {
+    RolledBack,
+    InDoubt,
+    Escaped,
 }
 
 fn rolled_back(cause: &str) -> Rejection {

@@ -19,14 +19,13 @@ pub(super) struct Classifier {
 }
 
 impl Classifier {
-    /// The effect, and whether the response is a success. `has_streamed` if part of its body was
-    /// passed on before its end was known.
+    /// The effect, and whether the response is a success. `has_sent` if its body is not empty.
     pub(super) fn classify(
         &self,
         request: Protocol,
         head: &Parts,
         trailers: Option<&HeaderMap>,
-        has_streamed: bool,
+        has_sent: bool,
     ) -> (Effect, bool) {
         // tonic answers in gRPC whatever content type the request had.
         let (effect, is_success) = if request == Protocol::Grpc || is_grpc(&head.headers) {
@@ -34,7 +33,7 @@ impl Classifier {
             let effect = match (status, self.by_http_status(head.status)) {
                 (Some(status), _) => match self.by_grpc_status(status) {
                     // A stream that has sent a message has begun its work, however it ends.
-                    Effect::Refused | Effect::None if has_streamed => Effect::Unknown,
+                    Effect::Refused | Effect::None if has_sent => Effect::Unknown,
                     effect => effect,
                 },
                 // A layer inside answered in plain HTTP. Its refusal is one, but it is no success.
@@ -55,8 +54,7 @@ impl Classifier {
         match status.as_u16() {
             307 | 308 | 400 | 401 | 403..=407 | 411 | 413..=415 => Effect::Refused,
             421..=423 | 425 | 426 | 428 | 429 | 431 => Effect::Refused,
-            // A timeout layer inside answers so after dropping the handler midway.
-            408 | 499 => Effect::Unknown,
+            _ if is_timeout(status) => Effect::Unknown,
             200..=499 => Effect::Committed,
             500..=599 if self.server_errors_have_no_effect => Effect::None,
             _ => Effect::Unknown,
@@ -76,4 +74,9 @@ impl Classifier {
             _ => Effect::Unknown,
         }
     }
+}
+
+/// A timeout layer inside answers so after dropping the handler midway.
+pub(super) fn is_timeout(status: StatusCode) -> bool {
+    matches!(status.as_u16(), 408 | 499)
 }

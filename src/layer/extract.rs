@@ -19,11 +19,11 @@ impl<S: Sync> OptionalFromRequestParts<S> for Attempt {
 }
 
 impl<S: Sync> FromRequestParts<S> for Attempt {
-    type Rejection = Response;
+    type Rejection = ExtractError;
 
-    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, Response> {
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ExtractError> {
         head.extensions.get().cloned().ok_or_else(|| {
-            misconfigured(
+            ExtractError::new(
                 "the handler needs an idempotency key, and this request was not claimed under one; \
                  its route should have an IdempotencyLayer with require_key()",
             )
@@ -33,18 +33,32 @@ impl<S: Sync> FromRequestParts<S> for Attempt {
 
 #[cfg(feature = "postgres")]
 impl<S: Sync> FromRequestParts<S> for crate::Transaction {
-    type Rejection = Response;
+    type Rejection = ExtractError;
 
-    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, Response> {
+    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ExtractError> {
         let attempt = <Attempt as FromRequestParts<S>>::from_request_parts(head, state).await?;
-        attempt.transaction().map_err(misconfigured)
+        attempt.transaction().map_err(ExtractError::new)
     }
 }
 
-/// The handler has not run, so the 500 must not leave its key unknown.
-fn misconfigured(cause: impl std::fmt::Display) -> Response {
-    let message = format!("Nothing ran: {cause}.");
-    (StatusCode::INTERNAL_SERVER_ERROR, Effect::Refused, message).into_response()
+/// A handler asked for an [`Attempt`] or a transaction that its request does not have. It is a
+/// mistake in the routes, and answered 500.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ExtractError(String);
+
+impl ExtractError {
+    fn new(cause: impl ToString) -> Self {
+        Self(cause.to_string())
+    }
+}
+
+impl IntoResponse for ExtractError {
+    fn into_response(self) -> Response {
+        // The handler has not run, so the 500 must not leave its key unknown.
+        let message = format!("Nothing ran: {self}.");
+        (StatusCode::INTERNAL_SERVER_ERROR, Effect::Refused, message).into_response()
+    }
 }
 
 impl IntoResponseParts for Effect {

@@ -16,6 +16,7 @@ type Output<B, E> = Result<Response<ResponseBody<B>>, E>;
 
 pin_project! {
     /// The response future of [`Idempotency`](crate::layer::Idempotency).
+    #[must_use = "futures do nothing unless they are polled"]
     pub struct ResponseFuture<F, B, E> {
         #[pin]
         kind: Kind<F, B, E>,

@@ -10,6 +10,7 @@ use tower_service::Service;
 use super::{
     RequestBody, ResponseBody,
     body::{BoxError, Collector, Stop, StreamSender, Tail},
+    classify::is_timeout,
     config::Config,
     grpc::{self, Streaming},
     stored,
@@ -92,7 +93,8 @@ where
             }
         };
         let tail = Tail { rest: read, error };
-        let outcome = judge(config, &attempt, protocol, &head, &tail, is_whole, false);
+        let outcome =
+            judge(config, &attempt, protocol, &head, &tail, is_whole, !tail.rest.data.is_empty());
         let response = Response::from_parts(head, ResponseBody::from_tail(tail));
         Finished { outcome, delivery: Delivery::Whole(Ok(response)) }
     }
@@ -105,7 +107,7 @@ fn judge(
     head: &Parts,
     tail: &Tail,
     is_whole: bool,
-    has_streamed: bool,
+    has_sent: bool,
 ) -> Outcome {
     let trailers = tail.rest.trailers.as_deref();
     let stated = head.extensions.get::<Effect>().copied();
@@ -113,8 +115,10 @@ fn judge(
         Some(_) => Ending { stated, doubt: Doubt::ResponseBroken, is_whole, ..Ending::ERROR },
         None => {
             let (inferred, is_success) =
-                config.classifier.classify(protocol, head, trailers, has_streamed);
-            Ending { stated, inferred, is_success, is_whole, ..Ending::ERROR }
+                config.classifier.classify(protocol, head, trailers, has_sent);
+            let doubt =
+                if is_timeout(head.status) { Doubt::TimedOut } else { Doubt::HandlerFailed };
+            Ending { stated, inferred, doubt, is_success, is_whole }
         }
     };
     attempt.outcome(ending, || match is_whole {

@@ -5,13 +5,13 @@ use std::{borrow::Cow, fmt, sync::Arc};
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, header::CONTENT_ENCODING, request::Parts};
 
-use super::header_name;
 use crate::{
     engine::Protocol,
     fingerprint::{Fingerprinter, InvalidPointer, KeyLookupError, Pointer},
     headers::IDEMPOTENCY_KEY,
     key::{InvalidName, Part, Problem, key_from_header, key_to_header},
     rejection::{Code, Rejection},
+    setting::header_name,
 };
 
 type HeadFn = dyn Fn(&Parts) -> Option<String> + Send + Sync;
@@ -52,8 +52,8 @@ impl KeySource {
         Self(vec![Place::Header(header_name(name.as_ref()))])
     }
 
-    /// A string in a JSON body, whatever its content type says. Every body is then buffered, and
-    /// a compressed one is refused unless it is decompressed outside the layer.
+    /// A string in a JSON body, under any content type but gRPC's. Every such body is then buffered,
+    /// and a compressed one is refused unless it is decompressed outside the layer.
     ///
     /// # Errors
     ///
@@ -77,7 +77,8 @@ impl KeySource {
         Self(vec![Place::Head(Arc::new(key))])
     }
 
-    /// A closure over the request's head and body. Every body is then buffered.
+    /// A closure over the request's head and body. Every body is then buffered, and a compressed one
+    /// in which it finds no key is refused.
     pub fn from_body_fn(
         key: impl Fn(&Parts, &[u8]) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
@@ -145,12 +146,6 @@ impl KeySource {
         for place in &self.0 {
             let key = match place {
                 Place::Json(pointer) if protocol == Protocol::Http => {
-                    // A key in there would go unseen, and its request unprotected.
-                    if found.is_none() && is_compressed(head) {
-                        let cause = "the body may hold the idempotency key and is compressed, which \
-                                     this server does not undo before it looks for one";
-                        return Err(Rejection::bad_input(Code::BodyUnreadable, cause));
-                    }
                     reader.json_key(body, pointer)
                 }
                 #[cfg(feature = "grpc")]
@@ -170,6 +165,12 @@ impl KeySource {
                 KeyLookupError::Content(error) => Rejection::from(error),
             })?;
             Key::agree_on_text(key, found)?;
+        }
+        // A key in there may have gone unseen, and would leave its request unprotected.
+        if found.is_none() && is_compressed(head) {
+            let cause = "the body may hold the idempotency key and is compressed, which this server \
+                         does not undo before it looks for one";
+            return Err(Rejection::bad_input(Code::BodyUnreadable, cause));
         }
         Ok(())
     }

@@ -33,14 +33,14 @@ use crate::{
 /// use tower_idempotency::BodyDigest;
 ///
 /// # let (mut request, sha256_of_upload) = (http::Request::new(()), [0; 32]);
-/// request.extensions_mut().insert(BodyDigest::new(sha256_of_upload));
+/// request.extensions_mut().insert(BodyDigest::from_bytes(sha256_of_upload));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BodyDigest([u8; 32]);
 
 impl BodyDigest {
     /// Any 32 bytes that differ whenever the bodies do.
-    pub const fn new(digest: [u8; 32]) -> Self {
+    pub const fn from_bytes(digest: [u8; 32]) -> Self {
         Self(digest)
     }
 }

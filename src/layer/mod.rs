@@ -13,6 +13,8 @@ mod intake;
 mod key_source;
 mod keyed;
 mod render;
+mod replay;
+mod reply;
 mod scope;
 mod service;
 mod settings;
@@ -22,10 +24,12 @@ mod stream;
 use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderName, request::Parts};
+use http::request::Parts;
 use tower_layer::Layer;
 
 use self::config::Config;
+#[cfg(feature = "axum")]
+pub use self::extract::ExtractError;
 pub use self::{
     body::{RequestBody, ResponseBody},
     future::ResponseFuture,
@@ -112,15 +116,6 @@ impl<S: Store> Clone for IdempotencyLayer<S> {
 impl<S: Store> fmt::Debug for IdempotencyLayer<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("IdempotencyLayer").field(&self.config).finish()
-    }
-}
-
-/// Checks a header name that is being set, in any letter case.
-#[track_caller]
-pub(crate) fn header_name(name: &str) -> HeaderName {
-    match name.parse() {
-        Ok(name) => name,
-        Err(_) => panic!("{name:?} is not a valid header name"),
     }
 }
 

@@ -4,10 +4,10 @@ use std::{borrow::Cow, fmt, sync::Arc};
 
 use http::{HeaderName, request::Parts};
 
-use super::header_name;
 use crate::{
     key::{InvalidName, Part, Problem},
     rejection::{Code, Rejection},
+    setting::header_name,
 };
 
 type Getter = Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>;

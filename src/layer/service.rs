@@ -29,6 +29,21 @@ impl<Inner> Idempotency<Inner> {
     pub(super) fn new(inner: Inner, config: Arc<Config>) -> Self {
         Self { inner, config }
     }
+
+    /// The inner service.
+    pub fn get_ref(&self) -> &Inner {
+        &self.inner
+    }
+
+    /// The inner service.
+    pub fn get_mut(&mut self) -> &mut Inner {
+        &mut self.inner
+    }
+
+    /// Takes the inner service.
+    pub fn into_inner(self) -> Inner {
+        self.inner
+    }
 }
 
 impl<Inner, ReqBody, ResBody> Service<Request<ReqBody>> for Idempotency<Inner>

@@ -5,11 +5,12 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode, response};
 
-use super::{Dialect, IdempotencyLayer, KeySource, grpc::Streaming, header_name};
+use super::{Dialect, IdempotencyLayer, KeySource, grpc::Streaming};
 use crate::{
-    engine::{Effect, nonzero},
+    engine::Effect,
     fingerprint::{Fingerprinter, Selection},
     rejection::{Code, Rejection},
+    setting::{header_name, nonzero},
     store::Store,
 };
 
@@ -104,7 +105,7 @@ impl<S: Store> IdempotencyLayer<S> {
 /// Outcomes and answers.
 impl<S: Store> IdempotencyLayer<S> {
     /// Says that a 5xx response had no effect, so that its retry runs. Use it only if the handlers
-    /// roll everything back on every error, and no timeout layer inside answers with a 5xx.
+    /// roll everything back on every error, and no layer inside turns a timeout or a panic into a 5xx.
     ///
     /// In gRPC it covers `UNKNOWN`, `INTERNAL`, `UNAVAILABLE` and `DATA_LOSS`.
     pub fn server_errors_have_no_effect(self) -> Self {

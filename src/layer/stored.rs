@@ -1,16 +1,10 @@
-//! A response in its stored form, and its replay. `docs/formats.md` specifies the form.
+//! A response in its stored form. `docs/formats.md` specifies the form.
 
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, response::Parts};
 
-use super::{body::Buffered, config::Config, grpc};
-use crate::{
-    engine::{Protocol, Record, Reply, not_stored, unreadable},
-    fingerprint::is_grpc,
-    headers::IDEMPOTENT_REPLAYED,
-    rejection::Rejection,
-    wire::{Field, Malformed, Writer},
-};
+use super::body::Buffered;
+use crate::wire::{Field, Malformed, Writer};
 
 mod field {
     pub(super) const STATUS: u64 = 1;
@@ -70,12 +64,12 @@ fn is_replayed(
     }
 }
 
-enum Stored {
+pub(super) enum Stored {
     Whole(Response<Buffered>),
     WithoutBody { status: StatusCode, grpc_status: Option<u8> },
 }
 
-fn decode(reply: &Bytes) -> Result<Stored, Malformed> {
+pub(super) fn decode(reply: &Bytes) -> Result<Stored, Malformed> {
     let mut response = Response::new(Buffered::default());
     let (mut status, mut grpc_status, mut has_body) = (0, None, false);
     let mut input = &reply[..];
@@ -111,74 +105,4 @@ fn append(headers: &mut HeaderMap, reply: &Bytes, line: &[u8]) -> Result<(), Mal
     let value = HeaderValue::from_maybe_shared(reply.slice_ref(&line[colon + 1..]));
     headers.try_append(name, value.map_err(|_| INVALID)?).map_err(|_| INVALID)?;
     Ok(())
-}
-
-impl Config {
-    pub(super) fn replay(
-        &self,
-        record: &Record,
-        reply: &Bytes,
-        accepts_gzip: bool,
-    ) -> Result<Response<Buffered>, Rejection> {
-        let mut response = match decode(reply).map_err(|cause| unreadable(record.id(), cause))? {
-            Stored::Whole(response) => response,
-            Stored::WithoutBody { status, grpc_status } => {
-                let rejection = not_stored(record, "it was a stream or too large to store")
-                    .with_detail("original_status", status.as_u16());
-                return Err(match grpc_status {
-                    Some(status) => rejection.with_detail("original_grpc_status", status),
-                    None => rejection,
-                });
-            }
-        };
-        if !accepts_gzip && record.protocol() == Protocol::Grpc {
-            grpc::decompress(&mut response).map_err(|cause| unreadable(record.id(), cause))?;
-        }
-        if let Some(rewrite) = &self.replay_hook {
-            let trailers = response.body_mut().trailers.take();
-            let plain = super::render::rewritten(response.map(|body| body.data), &**rewrite);
-            response = plain.map(|data| Buffered { data, trailers });
-        }
-        let _ = response
-            .headers_mut()
-            .try_insert(IDEMPOTENT_REPLAYED, HeaderValue::from_static("true"));
-        Ok(response)
-    }
-}
-
-impl Reply {
-    /// The response of an HTTP route. As from a handler, cookies and hop-by-hop headers are left out.
-    pub fn http(response: Response<impl Into<Bytes>>) -> Self {
-        let protocol = if is_grpc(response.headers()) { Protocol::Grpc } else { Protocol::Http };
-        Self::of_response(protocol, response.map(|body| Buffered::from(body.into())))
-    }
-
-    /// The response of an HTTP route, with `body` as JSON.
-    ///
-    /// # Errors
-    ///
-    /// If `body` has no JSON form.
-    pub fn json(
-        status: StatusCode,
-        body: &impl serde::Serialize,
-    ) -> Result<Self, serde_json::Error> {
-        let mut response = Response::new(serde_json::to_vec(body)?);
-        *response.status_mut() = status;
-        response
-            .headers_mut()
-            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        Ok(Self::http(response))
-    }
-
-    /// The successful response of a unary gRPC method, from its encoded message.
-    pub fn grpc(message: impl AsRef<[u8]>) -> Self {
-        Self::of_response(Protocol::Grpc, grpc::success(message.as_ref()))
-    }
-
-    fn of_response(protocol: Protocol, response: Response<Buffered>) -> Self {
-        let (mut head, body) = response.into_parts();
-        // The body gives its own length, and a wrong one would break every replay.
-        head.headers.remove(header::CONTENT_LENGTH);
-        Self::new(protocol, encode(&head, &body, false))
-    }
 }

@@ -3,7 +3,6 @@
 use std::{
     cell::Cell,
     fmt,
-    num::ParseIntError,
     str::FromStr,
     time::{Duration, SystemTime},
 };
@@ -45,17 +44,34 @@ impl fmt::Display for Version {
 }
 
 impl FromStr for Version {
-    type Err = ParseIntError;
+    type Err = InvalidVersion;
 
-    fn from_str(text: &str) -> Result<Self, ParseIntError> {
-        u64::from_str_radix(text, 16).map(Self)
+    fn from_str(text: &str) -> Result<Self, InvalidVersion> {
+        let mut bytes = [0; 8];
+        hex::decode_to_slice(text, &mut bytes).map_err(|_| InvalidVersion(()))?;
+        Ok(Self(u64::from_be_bytes(bytes)))
+    }
+}
+
+/// Text that is not a [`Version`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("a version is 16 hex digits")]
+pub struct InvalidVersion(());
+
+/// An encoded record, which holds a response and so must not reach a log.
+#[derive(Clone)]
+struct Opaque(Bytes);
+
+impl fmt::Debug for Opaque {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} bytes", self.0.len())
     }
 }
 
 /// A record on its way into a store.
 #[derive(Clone, Debug)]
 pub struct Write {
-    bytes: Bytes,
+    bytes: Opaque,
     version: Version,
     life: Life,
 }
@@ -72,18 +88,18 @@ impl Write {
 
     /// An in-flight or unknown record, which never expires.
     pub fn unsettled(bytes: Bytes, version: Version) -> Self {
-        Self { bytes, version, life: Life::Unsettled }
+        Self { bytes: Opaque(bytes), version, life: Life::Unsettled }
     }
 
     /// A settled record, which expires `time_to_live` after it is written, or never.
     pub fn settled(bytes: Bytes, version: Version, time_to_live: Option<Duration>) -> Self {
         let time_to_live = time_to_live.map(|time| time.min(Self::MAX_TIME_TO_LIVE));
-        Self { bytes, version, life: Life::Settled(time_to_live) }
+        Self { bytes: Opaque(bytes), version, life: Life::Settled(time_to_live) }
     }
 
     /// The encoded record.
     pub fn bytes(&self) -> &Bytes {
-        &self.bytes
+        &self.bytes.0
     }
 
     /// The version that the entry has after this write.
@@ -109,7 +125,7 @@ impl Write {
 /// A record as a store holds it.
 #[derive(Clone, Debug)]
 pub struct Entry {
-    bytes: Bytes,
+    bytes: Opaque,
     version: Version,
     written_at: SystemTime,
     now: SystemTime,
@@ -121,7 +137,7 @@ impl Entry {
     /// A settled entry that never expires. Both times are by the store's clock: that of the last
     /// write, and that of this reading.
     pub fn new(bytes: Bytes, version: Version, written_at: SystemTime, now: SystemTime) -> Self {
-        Self { bytes, version, written_at, now, unsettled: false, expires_at: None }
+        Self { bytes: Opaque(bytes), version, written_at, now, unsettled: false, expires_at: None }
     }
 
     /// Sets the flag that [`Write::is_unsettled`] gave.
@@ -140,7 +156,7 @@ impl Entry {
 
     /// The encoded record.
     pub fn bytes(&self) -> &Bytes {
-        &self.bytes
+        &self.bytes.0
     }
 
     /// The version of the last write.
@@ -166,6 +182,11 @@ impl Entry {
     /// When the entry expires, by the store's clock.
     pub fn expires_at(&self) -> Option<SystemTime> {
         self.expires_at
+    }
+
+    /// The same, holding on to none of the record.
+    pub(crate) fn without_bytes(self) -> Self {
+        Self { bytes: Opaque(Bytes::new()), ..self }
     }
 
     /// The time since the last write; zero if the store's clock has stepped back.

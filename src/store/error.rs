@@ -1,10 +1,8 @@
 //! Why a store call failed.
 
-use std::error::Error;
+use crate::BoxError;
 
-type Source = Box<dyn Error + Send + Sync>;
-
-/// A store call that failed. Its [`source`](Error::source) is the driver's error.
+/// A store call that failed. Its [`source`](std::error::Error::source) is the driver's error.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct StoreError(Kind);
@@ -12,21 +10,21 @@ pub struct StoreError(Kind);
 #[derive(Debug, thiserror::Error)]
 enum Kind {
     #[error("the store is unavailable")]
-    Unavailable(#[source] Source),
+    Unavailable(#[source] BoxError),
     #[error("the store is full")]
-    Full(#[source] Source),
+    Full(#[source] BoxError),
     #[error("the cursor is not one that this store gave out")]
     InvalidCursor,
 }
 
 impl StoreError {
     /// The call failed, and may or may not have taken effect. When in doubt, use this.
-    pub fn unavailable(source: impl Into<Source>) -> Self {
+    pub fn unavailable(source: impl Into<BoxError>) -> Self {
         Self(Kind::Unavailable(source.into()))
     }
 
     /// The store has no room, and is certain that the call changed nothing.
-    pub fn full(source: impl Into<Source>) -> Self {
+    pub fn full(source: impl Into<BoxError>) -> Self {
         Self(Kind::Full(source.into()))
     }
 

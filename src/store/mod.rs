@@ -21,9 +21,9 @@ mod sql;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-pub use async_trait::async_trait;
+use async_trait::async_trait;
 #[cfg(feature = "redis")]
 pub use redis;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
@@ -36,7 +36,7 @@ pub use self::redis_store::RedisStore;
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
 pub use self::{
-    entry::{Entry, Version, Write, Written},
+    entry::{Entry, InvalidVersion, Version, Write, Written},
     error::StoreError,
     listing::{Page, Query},
     memory::MemoryStore,
@@ -53,6 +53,26 @@ pub use crate::key::RecordId;
 /// - all times come from one clock, the store's own.
 ///
 /// A call that fails or is dropped may still take effect, late or twice. The engine copes with that.
+///
+/// Implement it with [`async_trait`](crate::async_trait), and check the result with the suite behind
+/// the `conformance` feature.
+///
+/// ```
+/// use tower_idempotency::{
+///     MemoryStore, Store,
+///     store::{RecordId, Version, Write, Written},
+/// };
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let (store, id) = (MemoryStore::new(), RecordId::new("", "acme", "order-17")?);
+/// let [first, second] = [1, 2].map(|n| Write::unsettled("claim".into(), Version::from_bits(n)));
+/// assert!(matches!(store.insert(&id, &first).await?, Written::Applied));
+/// assert!(matches!(store.insert(&id, &second).await?, Written::Mismatch(Some(_))));
+/// assert!(matches!(store.replace(&id, first.version(), &second).await?, Written::Applied));
+/// # Ok(())
+/// # }
+/// ```
 #[async_trait]
 pub trait Store: Send + Sync + 'static {
     /// Returns the entry under `id`.
@@ -84,11 +104,15 @@ pub trait Store: Send + Sync + 'static {
     /// The stores of this crate also do so in the background.
     async fn purge(&self) -> Result<u64, StoreError>;
 
-    /// Whether entries live in this process's memory.
-    ///
-    /// If so, retention defaults to 24 hours instead of for ever, and the engine reads before it
-    /// claims, because a read is nearly free.
-    fn is_in_process(&self) -> bool {
+    /// How long settled records are kept unless the application says; `None` is for ever. After that
+    /// their keys run anew, so only a store that cannot keep them should set a limit.
+    fn default_retention(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Whether a read costs next to nothing. If so, the engine reads before it claims, which spares
+    /// an identical retry its fingerprint.
+    fn reads_are_cheap(&self) -> bool {
         false
     }
 }
@@ -133,8 +157,12 @@ impl<S: Store + ?Sized> Store for Arc<S> {
         S::purge(self)
     }
 
-    fn is_in_process(&self) -> bool {
-        S::is_in_process(self)
+    fn default_retention(&self) -> Option<Duration> {
+        S::default_retention(self)
+    }
+
+    fn reads_are_cheap(&self) -> bool {
+        S::reads_are_cheap(self)
     }
 }
 

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use sha2::{Digest, Sha256};
 
-use super::{Operator, OperatorError, State};
+use super::{Operator, OperatorError, STORE_PAGE, State};
 use crate::{
     engine::Record,
     store::{Entry, Query, RecordId, Version},
@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// A listing gives up filling its page after this many store calls, and returns it short.
-const MAX_CALLS: usize = 64;
+const MAX_CALLS: usize = 128;
 
 /// Which records [`Operator::records`] lists. By default all, 100 to a page.
 #[derive(Clone, Debug)]
@@ -127,7 +127,9 @@ pub struct Unreadable {
 impl Unreadable {
     pub(super) fn check(id: &RecordId, entry: Entry) -> Result<Option<Record>, Self> {
         let version = entry.version();
-        Record::decode(id, entry).map_err(|cause| Self { id: id.clone(), version, cause })
+        let record =
+            Record::decode(id, entry).map_err(|cause| Self { id: id.clone(), version, cause })?;
+        Ok(record.map(Record::without_reply))
     }
 
     /// The record's scope.
@@ -157,9 +159,13 @@ impl Operator {
         for _ in 0..MAX_CALLS {
             let room = filter.limit.saturating_sub(records.len() + unreadable.len());
             let Some(room) = NonZeroUsize::new(room) else { break };
-            let query = Query::new(&engine.settings().namespace, filter.scope.as_deref(), room)?
-                .with_unsettled_only(unsettled_only)
-                .with_cursor(position);
+            let query = Query::new(
+                &engine.settings().namespace,
+                filter.scope.as_deref(),
+                room.min(STORE_PAGE),
+            )?
+            .with_unsettled_only(unsettled_only)
+            .with_cursor(position);
             let page = engine.call("list", engine.0.store.list(&query)).await?;
             for (id, entry) in page.entries {
                 match Unreadable::check(&id, entry) {

@@ -1,6 +1,6 @@
 //! Looking at records, and settling by hand those that no reconciler can.
 //!
-//! Nothing here shows a stored response, touches a live claim, or changes a record that is no longer
+//! Nothing here shows a stored response or touches a live claim. A key is resolved or forgotten only
 //! at the version that the operator saw.
 
 mod error;
@@ -16,7 +16,8 @@ pub use super::record::State;
 use super::{Engine, Record, Resolution};
 use crate::store::{Entry, Query, RecordId, Version, Written};
 
-const ERASE_PAGE: NonZeroUsize = NonZeroUsize::new(500).unwrap();
+/// The most entries that one store call lists. Each comes with its stored response.
+const STORE_PAGE: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
 /// The operator API over one engine's store and namespace.
 ///
@@ -120,7 +121,7 @@ impl Operator {
     /// of those keys then run again**, the unconfirmed ones too.
     pub async fn erase_scope(&self, scope: &str) -> Result<Erased, OperatorError> {
         let store = &self.0.0.store;
-        let mut query = Query::new(&self.0.settings().namespace, Some(scope), ERASE_PAGE)?;
+        let mut query = Query::new(&self.0.settings().namespace, Some(scope), STORE_PAGE)?;
         let mut erased = Erased::default();
         loop {
             let page = self.0.call("list", store.list(&query)).await?;

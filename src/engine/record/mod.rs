@@ -21,6 +21,15 @@ const LAST_DATE: Duration = Duration::from_secs(253_402_300_799);
 /// What is known about one key, as a [`Reconciler`](crate::Reconciler) or an operator sees it.
 ///
 /// It is a reading at one moment, and gives no access to the stored response.
+///
+/// ```
+/// use tower_idempotency::Record;
+///
+/// fn ticket(record: &Record) -> String {
+///     let reference = record.derived_key("charge");
+///     format!("Did {} {} charge? Search for {reference}.", record.method(), record.path())
+/// }
+/// ```
 #[derive(Clone)]
 pub struct Record {
     pub(super) id: RecordId,
@@ -62,6 +71,14 @@ impl Record {
             // An attempt was let in since the last failure, so its cool-down is over.
             Phase::Released => evidence.failed(recorded, self.data.failures, Duration::MAX),
         }
+    }
+
+    /// The same, holding on to no response, which may take megabytes.
+    pub(super) fn without_reply(mut self) -> Self {
+        if let Phase::Committed(reply) = &mut self.data.phase {
+            *reply = bytes::Bytes::new();
+        }
+        Self { entry: self.entry.without_bytes(), ..self }
     }
 
     pub(crate) fn id(&self) -> &RecordId {

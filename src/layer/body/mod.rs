@@ -5,8 +5,6 @@ mod collect;
 mod request;
 mod response;
 
-use std::error::Error;
-
 use bytes::Bytes;
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
@@ -16,8 +14,7 @@ pub(super) use self::{
     response::{StreamSender, Tail},
 };
 pub use self::{request::RequestBody, response::ResponseBody};
-
-pub(super) type BoxError = Box<dyn Error + Send + Sync>;
+pub(super) use crate::BoxError;
 
 /// A body that is in memory.
 #[derive(Debug, Default)]

@@ -14,6 +14,12 @@ use crate::rejection::{Code, Rejection};
 /// | [`InFlight`](Code::InFlight) | 429 | 409 | 409 |
 ///
 /// The other codes have the same status in all three.
+///
+/// ```
+/// use tower_idempotency::{Dialect, IdempotencyLayer, MemoryStore, Scope};
+///
+/// let layer = IdempotencyLayer::new(MemoryStore::new(), Scope::single_tenant()).dialect(Dialect::Ietf);
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Dialect {

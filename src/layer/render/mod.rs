@@ -39,8 +39,12 @@ impl Renderer {
         };
         let code = HeaderValue::from_static(rejection.code().as_str());
         response.headers_mut().insert(IDEMPOTENCY_ERROR, code);
-        // An outer layer on another store must not keep this answer: this layer guards the key.
-        response.extensions_mut().insert(Effect::Refused);
+        // For an outer layer on another store, which may be the one that outlasts this process.
+        response.extensions_mut().insert(match rejection.code() {
+            Code::ReconcileRequired => Effect::Unknown,
+            Code::ResponseNotStored => Effect::Committed,
+            _ => Effect::Refused,
+        });
         response.extensions_mut().insert(rejection);
         response
     }

@@ -248,7 +248,11 @@ impl Store for MemoryStore {
         Ok(self.0.purge().await)
     }
 
-    fn is_in_process(&self) -> bool {
+    fn default_retention(&self) -> Option<Duration> {
+        Some(Duration::from_hours(24))
+    }
+
+    fn reads_are_cheap(&self) -> bool {
         true
     }
 }

@@ -226,7 +226,7 @@ async fn a_lost_reply_to_commit_is_in_doubt() {
     let store = store_at(&proxy.url(), 1).await;
     let transaction = ordered(&store).await;
     proxy.drop_reply_to("COMMIT");
-    assert!(matches!(transaction.commit(&done(), true).await, Err(CommitError::InDoubt(_))));
+    assert!(matches!(transaction.commit(&done(), true).await, Err(CommitError::Escaped)));
     assert_eq!(state(&store).await, (1, true));
 }
 
@@ -236,7 +236,7 @@ async fn a_handler_that_ends_the_transaction_never_gets_a_record_without_its_wri
     for (sql, keep) in [("ROLLBACK", true), ("ROLLBACK; BEGIN", true), ("ROLLBACK", false)] {
         let mut transaction = ordered(&store).await;
         run(&mut transaction, sql).await.unwrap();
-        assert!(matches!(transaction.commit(&done(), keep).await, Err(CommitError::InDoubt(_))));
+        assert!(matches!(transaction.commit(&done(), keep).await, Err(CommitError::Escaped)));
         assert_eq!(state(&store).await, (0, false));
     }
     let mut transaction = ordered(&store).await;

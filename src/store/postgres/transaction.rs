@@ -38,6 +38,8 @@ pub(crate) enum CommitError {
     RolledBack(StoreError),
     /// The handler's writes may have been committed.
     InDoubt(StoreError),
+    /// The handler ended the transaction itself, so writes may have been committed with no record.
+    Escaped,
 }
 
 impl PostgresStore {
@@ -129,18 +131,13 @@ impl RecordTransaction {
         write: &Write,
         keep_handler_writes: bool,
     ) -> Result<(), CommitError> {
-        let ended = || {
-            CommitError::InDoubt(StoreError::unavailable(
-                "the handler ended the transaction itself",
-            ))
-        };
         let Self { transaction, number, store, id, claim } = self;
-        let connection: &mut PgConnection = transaction.as_mut().ok_or_else(ended)?;
+        let connection: &mut PgConnection = transaction.as_mut().ok_or(CommitError::Escaped)?;
         if !keep_handler_writes {
             let undone = sqlx::raw_sql(ROLL_BACK_HANDLER).execute(&mut *connection).await;
             undone.map_err(|error| match rejection(&error) {
                 // There is no transaction, or it is another one, without the savepoint.
-                Some("25P01" | "3B001") => ended(),
+                Some("25P01" | "3B001") => CommitError::Escaped,
                 _ => CommitError::RolledBack(failure(error)),
             })?;
         }
@@ -154,7 +151,7 @@ impl RecordTransaction {
         let arguments = write_arguments(id, write, &[claim]);
         match bind(&store.table.statements.replace, &arguments).execute(connection).await {
             Ok(replaced) if replaced.rows_affected() == 1 => Ok(()),
-            _ => Err(ended()),
+            _ => Err(CommitError::Escaped),
         }
     }
 

@@ -53,6 +53,7 @@ async fn what_is_final_is_not_retried() {
         "500 | code: FINGERPRINT_CHANGED",
         "500 | code: OF_A_LATER_VERSION",
         "500 | stripe-should-retry: False",
+        "400 | stripe-should-retry: true",
         "500 | idempotent-replayed: true",
     ] {
         assert_eq!(wait_after(answer).await, None, "{answer}");

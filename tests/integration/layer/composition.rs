@@ -62,6 +62,56 @@ async fn an_inner_layer_on_another_store_still_guards_and_its_rejections_are_not
 }
 
 #[tokio::test]
+async fn what_an_inner_layer_says_may_have_run_never_frees_the_outer_key() {
+    let outer = layer(MemoryStore::new());
+    let inner = || layer(MemoryStore::new()).max_response_size(1);
+    let crashing = App::with(&inner(), async |_, _| -> () { panic!("after the charge") });
+    let first = send(&crashing.router.layer(outer.clone()), keyed("k")).await;
+    assert_eq!(first.gist(), "500 RECONCILE_REQUIRED");
+
+    let unstored = App::new(&inner());
+    unstored.send(keyed("j")).await;
+    let retry = send(&unstored.router.layer(outer.clone()), keyed("j")).await;
+    assert_eq!(retry.gist(), "500 RESPONSE_NOT_STORED");
+
+    let restarted = App::new(&inner());
+    for key in ["k", "j"] {
+        assert_eq!(
+            send(&restarted.router.clone().layer(outer.clone()), keyed(key)).await.status,
+            500
+        );
+    }
+    assert_eq!(restarted.runs(), 0);
+}
+
+#[cfg(feature = "postgres")]
+#[tokio::test]
+async fn a_transactional_layer_switches_off_only_its_own_clones() {
+    let lease_mode = layer(crate::servers::postgres_store().await);
+    let app = App::with(&layer(MemoryStore::new()), async |_, _| StatusCode::BAD_GATEWAY);
+    let stack = app.router.clone().layer(lease_mode.clone()).layer(lease_mode.transactional());
+    assert_eq!(send(&stack, keyed("k")).await.gist(), "502 ran");
+    assert_eq!((send(&stack, keyed("k")).await.status, app.runs()), (500, 1));
+}
+
+#[cfg(feature = "postgres")]
+#[tokio::test]
+async fn a_handler_that_ends_its_transaction_leaves_its_key_unknown() {
+    let layer = layer(crate::servers::postgres_store().await).transactional();
+    let app = App::with(&layer, async |run, request: Request| {
+        let attempt = request.extensions().get::<tower_idempotency::Attempt>().unwrap();
+        let mut transaction = attempt.transaction().unwrap();
+        sqlx::query("ROLLBACK").execute(&mut *transaction).await.unwrap();
+        created(run)
+    });
+    assert_eq!(
+        [app.gist(keyed("k")).await, app.gist(keyed("k")).await],
+        ["500 RECONCILE_REQUIRED"; 2]
+    );
+    assert_eq!(app.runs(), 1);
+}
+
+#[tokio::test]
 async fn it_works_as_a_route_layer() {
     let app = charges().route_layer(layer(MemoryStore::new()).require_key());
     assert_eq!(twice(&app).await, RUN_THEN_REPLAY);

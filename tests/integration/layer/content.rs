@@ -141,7 +141,7 @@ async fn a_supplied_digest_stands_for_a_body_that_streams_through() {
         });
     let upload = |digest: u8| {
         let mut request = keyed("k").carrying(chunked(vec![vec![0; 1000]; 5]));
-        request.extensions_mut().insert(BodyDigest::new([digest; 32]));
+        request.extensions_mut().insert(BodyDigest::from_bytes([digest; 32]));
         request
     };
     assert_eq!(app.send(upload(1)).await.body, "5000");

@@ -162,6 +162,8 @@ async fn a_compressed_body_that_may_hide_a_key_does_not_run_unprotected() {
     assert_eq!(refused.gist(), "400 BODY_UNREADABLE");
     assert!(refused.message().contains("compressed"));
     assert_eq!(app.gist(gzipped().with("idempotency-key", "k")).await, "201 ran");
+    let by_closure = layer(MemoryStore::new()).key_source(KeySource::from_body_fn(|_, _| None));
+    assert_eq!(App::new(&by_closure).gist(gzipped()).await, "400 BODY_UNREADABLE");
     for (encoding, expected) in [("Identity", "201 ran"), ("UTF-8", "201 replay")] {
         let plain = in_body(r#"{"options":{"key":"a"}}"#).with("content-encoding", encoding);
         assert_eq!(app.gist(plain).await, expected);

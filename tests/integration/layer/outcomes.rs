@@ -27,6 +27,7 @@ fn obedient<S: Store>(layer: &IdempotencyLayer<S>) -> App {
                 "panic" => panic!("as ordered"),
                 "mark-none" => attempt.mark(Effect::None),
                 "mark-refused" => attempt.mark(Effect::Refused),
+                "mark-committed" => attempt.mark(Effect::Committed),
                 "mark-unknown" => attempt.mark(Effect::Unknown),
                 "none" => _ = response.extensions_mut().insert(Effect::None),
                 "refused" => _ = response.extensions_mut().insert(Effect::Refused),
@@ -145,12 +146,32 @@ async fn what_the_handler_states_beats_its_status() {
         ("400 unknown", Effect::Unknown),
         ("500 mark-none", Effect::None),
         ("mark-none 201", Effect::Committed),
+        ("mark-none note 504", Effect::Unknown),
+        ("mark-refused 408", Effect::Unknown),
+        ("note mark-none 504", Effect::None),
+        ("mark-committed note 504", Effect::Committed),
         ("mark-refused 201", Effect::Committed),
         ("mark-unknown 201", Effect::Unknown),
         ("500 mark-none committed", Effect::Committed),
     ] {
         assert_eq!(effect_of(&app, orders).await, effect, "{orders}");
     }
+}
+
+#[tokio::test]
+async fn an_undeclared_grpc_stream_that_has_sent_a_message_is_never_a_refusal() {
+    use http_body_util::{BodyExt, Full};
+    let app = App::with(&layer(MemoryStore::new()), async |_, _| {
+        let exhausted = http::HeaderMap::from_iter([("grpc-status".parse().unwrap(), 8.into())]);
+        Body::new(
+            Full::new(bytes::Bytes::from(vec![0; 5])).with_trailers(async { Some(Ok(exhausted)) }),
+        )
+    });
+    let call = || keyed("k").with("content-type", "application/grpc").carrying(vec![0; 5]);
+    assert_eq!(
+        [app.gist(call()).await, app.gist(call()).await],
+        ["200 ran", "200 RECONCILE_REQUIRED"]
+    );
 }
 
 #[tokio::test]

@@ -70,6 +70,7 @@ on_every_store! {
         let retry = app.send(request()).await;
         assert_eq!((retry.is_replay(), retry.header("set-cookie")), (true, None));
         let entry = store.read(&RecordId::new("", "acme", "k").unwrap()).await.unwrap().unwrap();
+        assert!(!format!("{entry:?}").contains("/pay"), "a record must not reach a log");
         let stored = String::from_utf8_lossy(entry.bytes());
         assert!(stored.contains("/pay") && !stored.contains("secret"), "{stored:?}");
     }

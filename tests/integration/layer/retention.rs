@@ -20,7 +20,7 @@ on_every_store! {
     }
 
     async fn the_default_retention_is_a_day_in_memory_and_otherwise_for_ever(store) {
-        let expected = store.is_in_process().then_some(secs(24 * 60 * 60));
+        let expected = store.reads_are_cheap().then_some(secs(24 * 60 * 60));
         let layer = layer(store);
         App::new(&layer).send(keyed("k")).await;
         let record = layer.engine().operator().record("acme", "k").await.unwrap().unwrap();

@@ -7,8 +7,8 @@ use std::sync::{
 
 use tokio::sync::oneshot;
 use tower_idempotency::{
-    Store,
-    store::{Entry, Page, Query, RecordId, StoreError, Version, Write, Written, async_trait},
+    Store, async_trait,
+    store::{Entry, Page, Query, RecordId, StoreError, Version, Write, Written},
 };
 
 use super::{
@@ -165,7 +165,7 @@ impl Store for Link {
         unreachable!("no operator here purges")
     }
 
-    fn is_in_process(&self) -> bool {
-        self.node.plan.is_in_process
+    fn reads_are_cheap(&self) -> bool {
+        self.node.plan.reads_are_cheap
     }
 }

@@ -48,7 +48,7 @@ pub(super) struct Plan {
     pub(super) finds_by_note: bool,
     /// In milliseconds; `None` is for ever.
     pub(super) retention: Option<u64>,
-    pub(super) is_in_process: bool,
+    pub(super) reads_are_cheap: bool,
     pub(super) waits: bool,
     /// Whether the failure limit, the budget and the cap on operations are low enough to be met.
     pub(super) has_low_limits: bool,
@@ -93,7 +93,7 @@ impl Plan {
             ),
             finds_by_note: rng.u8(..4) == 0,
             retention: pick(rng, [None, None, None, Some(TOMBSTONE_LIFE + 10)]),
-            is_in_process: rng.u8(..3) == 0,
+            reads_are_cheap: rng.u8(..3) == 0,
             waits: rng.u8(..3) == 0,
             has_low_limits: rng.u8(..6) == 0,
             store_faults: pick(rng, [0, 10, 25, 50]),

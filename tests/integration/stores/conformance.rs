@@ -1,10 +1,8 @@
 //! Every store passes the conformance suite, and broken ones do not.
 
 use tower_idempotency::{
-    MemoryStore, Store,
-    store::{
-        Entry, Page, Query, RecordId, StoreError, Version, Write, Written, async_trait, conformance,
-    },
+    MemoryStore, Store, async_trait,
+    store::{Entry, Page, Query, RecordId, StoreError, Version, Write, Written, conformance},
 };
 
 #[tokio::test(flavor = "multi_thread")]

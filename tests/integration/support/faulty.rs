@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use tower_idempotency::{
-    Store,
-    store::{Entry, Page, Query, RecordId, StoreError, Version, Write, Written, async_trait},
+    Store, async_trait,
+    store::{Entry, Page, Query, RecordId, StoreError, Version, Write, Written},
 };
 
 use super::AnyStore;
