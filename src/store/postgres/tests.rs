@@ -226,7 +226,7 @@ async fn a_lost_reply_to_commit_is_in_doubt() {
     let store = store_at(&proxy.url(), 1).await;
     let transaction = ordered(&store).await;
     proxy.drop_reply_to("COMMIT");
-    assert!(matches!(transaction.commit(&done(), true).await, Err(CommitError::Escaped)));
+    assert!(matches!(transaction.commit(&done(), true).await, Err(CommitError::InDoubt(_))));
     assert_eq!(state(&store).await, (1, true));
 }
 
