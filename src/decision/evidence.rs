@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::fingerprint::Fingerprint;
 
 /// A request, and what is known about its key and its scope.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct Evidence {
     /// `None` for a request without a key.

@@ -165,7 +165,10 @@ impl Engine {
         let settings = self.settings();
         let limit = settings.failure_limit;
         let evidence = evidence.failure_limit(limit.failures, limit.cool_down);
-        settings.budget.map_or(evidence, |budget| self.0.budgets.testify(budget, id, evidence))
+        match settings.budget {
+            Some(budget) => self.0.budgets.testify(budget, id, evidence),
+            None => evidence,
+        }
     }
 
     /// The answer to a request that does not run.

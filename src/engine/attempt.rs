@@ -102,7 +102,8 @@ impl Attempt {
     /// mean. An [`Effect`] in the response's extensions still wins, and a panic or a stop is unknown.
     ///
     /// Mark just before returning. A mark that nothing happened lapses if the handler goes on to save
-    /// a note, to succeed or to time out, but nothing can tell that it tried again and failed.
+    /// a note or to succeed, but nothing can tell that it tried again and failed. With a timeout's
+    /// status (408, 499, 504, `CANCELLED`, `DEADLINE_EXCEEDED`), any mark counts as unknown.
     pub fn mark(&self, effect: Effect) {
         self.0.progress().effect = Some(effect);
     }
@@ -129,11 +130,7 @@ impl Attempt {
             return Err(NoteError::AttemptOver);
         }
         held.data.note = Some(note);
-        {
-            let mut progress = self.0.progress();
-            progress.has_note = true;
-            progress.effect.take_if(|mark| matches!(mark, Effect::None | Effect::Refused));
-        }
+        self.0.progress().begin_work();
         self.0.renew(&mut held).await.map_err(|error| match error {
             WriteError::Lost => NoteError::AttemptOver,
             WriteError::Store(error) => NoteError::Store(error),
@@ -156,19 +153,19 @@ impl Attempt {
         Ok(entry.is_some_and(|entry| self.0.owns(&entry)))
     }
 
+    /// Makes this attempt a part of `outer`, whose handler cannot reach that any more.
+    pub(crate) fn nest_in(&self, outer: Self) {
+        self.0.progress().outer = Some(outer);
+    }
+
     /// The outcome of an attempt whose handler has returned. `reply` is called if it is committed.
     pub(crate) fn outcome(&self, ending: Ending, reply: impl FnOnce() -> Bytes) -> Outcome {
-        let (stated, has_note) = {
-            let progress = self.0.progress();
-            let went_on = ending.is_success || ending.doubt != Doubt::HandlerFailed;
-            let is_outdated = |mark| went_on && matches!(mark, Effect::None | Effect::Refused);
-            (
-                ending.stated.or(progress.effect.filter(|&mark| !is_outdated(mark))),
-                progress.has_note,
-            )
-        };
-        match (stated, stated.unwrap_or(ending.inferred)) {
-            (None, Effect::Refused | Effect::None) if has_note => {
+        let mut progress = self.0.progress();
+        let stated = ending.stated.or_else(|| ending.after(progress.effect?));
+        let (has_begun, outer) = (progress.has_begun, progress.outer.take());
+        drop(progress);
+        let outcome = match (stated, stated.unwrap_or(ending.inferred)) {
+            (None, Effect::Refused | Effect::None) if has_begun => {
                 Outcome::Unknown(Doubt::WorkHadBegun)
             }
             (_, Effect::Refused) => Outcome::Refused,
@@ -183,7 +180,11 @@ impl Attempt {
                 is_whole: ending.is_whole,
                 keeps_writes: ending.is_success || stated.is_some(),
             },
+        };
+        if let (Some(outer), Outcome::Committed { .. } | Outcome::Unknown(_)) = (outer, &outcome) {
+            outer.0.progress().begin_work();
         }
+        outcome
     }
 }
 
@@ -209,6 +210,17 @@ impl Ending {
         is_success: false,
         is_whole: true,
     };
+
+    /// What an earlier `mark` still says, now that the handler has ended so.
+    fn after(&self, mark: Effect) -> Option<Effect> {
+        let went_on = self.is_success || self.doubt == Doubt::ResponseBroken;
+        match mark {
+            // A timeout layer inside may have dropped the handler long after its mark.
+            _ if self.doubt == Doubt::TimedOut => Some(Effect::Unknown),
+            Effect::None | Effect::Refused if went_on => None,
+            mark => Some(mark),
+        }
+    }
 }
 
 impl fmt::Debug for Attempt {

@@ -8,7 +8,7 @@ use std::{
 use tokio::time::Instant;
 
 use super::{
-    Effect, Engine, Outcome,
+    Attempt, Effect, Engine, Outcome,
     admission::Operation,
     record::{Data, Phase, codec},
     telemetry,
@@ -48,7 +48,17 @@ pub(super) struct Progress {
     pub(super) renewed_at: Option<Instant>,
     pub(super) effect: Option<Effect>,
     pub(super) resource_id: Option<String>,
-    pub(super) has_note: bool,
+    /// From then on no status can say that the attempt had no effect.
+    pub(super) has_begun: bool,
+    /// The attempt of a layer further out, on another store, that this one is part of.
+    pub(super) outer: Option<Attempt>,
+}
+
+impl Progress {
+    pub(super) fn begin_work(&mut self) {
+        self.has_begun = true;
+        self.effect.take_if(|mark| matches!(mark, Effect::None | Effect::Refused));
+    }
 }
 
 pub(super) enum WriteError {
@@ -92,7 +102,8 @@ impl Claim {
                 renewed_at: None,
                 effect: None,
                 resource_id: None,
-                has_note: false,
+                has_begun: false,
+                outer: None,
             }),
             #[cfg(feature = "postgres")]
             transaction: std::sync::OnceLock::new(),

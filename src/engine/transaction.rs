@@ -25,7 +25,7 @@ use crate::{
     rejection::{Code, Rejection},
     store::{
         PostgresStore, StoreError, Write,
-        postgres::transaction::{CommitError, RecordTransaction, TransactionClaim},
+        postgres::transaction::{CommitError, Escaped, RecordTransaction, TransactionClaim},
     },
 };
 
@@ -168,8 +168,21 @@ async fn end<T>(
         },
     };
     // One that takes longer goes on in the background, and nothing can commit meanwhile.
-    within(timeout, Box::pin(transaction.rollback())).await;
-    ending
+    match within(timeout, Box::pin(transaction.rollback())).await {
+        Some(Err(Escaped)) => (Effect::Unknown, Err(leave_unknown(claim).await)),
+        _ => ending,
+    }
+}
+
+/// Once a handler has ended its transaction, nothing ties its writes to a record, so a retry must
+/// not simply run.
+async fn leave_unknown(claim: &Claim) -> Rejection {
+    let mut held = claim.held.lock().await;
+    let (mut write, _) = claim.final_write(&mut held, Outcome::Unknown(Doubt::HandlerFailed));
+    if let Err(WriteError::Store(_)) = claim.write(&mut held, &mut write).await {
+        claim.keep_writing(&mut held, &mut write).await;
+    }
+    claim.engine.reconcile_required(None)
 }
 
 /// The transaction, unless the handler has given it to a borrower that keeps it past `timeout`.
@@ -217,16 +230,7 @@ async fn commit(
             "This request may have run: the database did not confirm its commit. Retry with this \
              key, which replays it if it did and runs it if it did not.",
         ),
-        // Nothing ties the handler's writes to a record any more, so a retry must not simply run.
-        Failure::Escaped => {
-            let mut held = claim.held.lock().await;
-            let (mut write, effect) =
-                claim.final_write(&mut held, Outcome::Unknown(Doubt::HandlerFailed));
-            if let Err(WriteError::Store(_)) = claim.write(&mut held, &mut write).await {
-                claim.keep_writing(&mut held, &mut write).await;
-            }
-            return Err((effect, claim.engine.reconcile_required(None)));
-        }
+        Failure::Escaped => return Err((Effect::Unknown, leave_unknown(claim).await)),
     };
     Err((effect, Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON))))
 }

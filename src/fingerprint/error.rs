@@ -28,7 +28,7 @@ pub enum ContentError {
     #[non_exhaustive]
     Unreadable {
         /// What is wrong, for people to read.
-        cause: &'static str,
+        cause: String,
     },
 }
 

@@ -90,8 +90,8 @@ impl<'a> Messages<'a> {
     }
 }
 
-fn unreadable(cause: &'static str) -> ContentError {
-    ContentError::Unreadable { cause }
+fn unreadable(cause: &str) -> ContentError {
+    ContentError::Unreadable { cause: cause.to_owned() }
 }
 
 /// Rewrites the gzip frames of `body` as uncompressed ones, of at most `limit` bytes in all.

@@ -6,11 +6,16 @@ use http::{HeaderMap, StatusCode, response::Parts};
 
 use super::grpc::{self, code};
 use crate::{
-    engine::{Effect, Protocol},
+    engine::{Doubt, Effect, Ending, Protocol},
     fingerprint::is_grpc,
 };
 
 type Custom = dyn Fn(&Parts, Option<&HeaderMap>) -> Option<Effect> + Send + Sync;
+
+/// In a response's extensions: this crate answered in a handler's place. Whatever the status, that is a
+/// refusal. Unlike a stated [`Effect`], it does not speak for work that was begun before.
+#[derive(Clone, Copy)]
+pub(super) struct NotRun;
 
 #[derive(Clone, Default)]
 pub(super) struct Classifier {
@@ -19,42 +24,56 @@ pub(super) struct Classifier {
 }
 
 impl Classifier {
-    /// The effect, and whether the response is a success. `has_sent` if its body is not empty.
+    /// How a handler with this response ended. `has_sent` if its body is not empty.
     pub(super) fn classify(
         &self,
         request: Protocol,
         head: &Parts,
         trailers: Option<&HeaderMap>,
         has_sent: bool,
-    ) -> (Effect, bool) {
+    ) -> Ending {
         // tonic answers in gRPC whatever content type the request had.
-        let (effect, is_success) = if request == Protocol::Grpc || is_grpc(&head.headers) {
-            let status = grpc::status(&head.headers, trailers);
-            let effect = match (status, self.by_http_status(head.status)) {
-                (Some(status), _) => match self.by_grpc_status(status) {
+        let is_grpc = request == Protocol::Grpc || is_grpc(&head.headers);
+        let grpc_status = is_grpc.then(|| grpc::status(&head.headers, trailers)).flatten();
+        let (effect, is_success, is_timeout) = match grpc_status {
+            Some(status) => {
+                let effect = match self.by_grpc_status(status) {
                     // A stream that has sent a message has begun its work, however it ends.
                     Effect::Refused | Effect::None if has_sent => Effect::Unknown,
                     effect => effect,
-                },
-                // A layer inside answered in plain HTTP. Its refusal is one, but it is no success.
-                (None, Effect::Committed) => Effect::Unknown,
-                (None, effect) => effect,
-            };
-            (effect, status == Some(code::OK))
-        } else {
-            (self.by_http_status(head.status), head.status.as_u16() < 400)
+                };
+                let is_timeout = matches!(status, code::CANCELLED | code::DEADLINE_EXCEEDED);
+                (effect, status == code::OK, is_timeout)
+            }
+            None => {
+                let effect = match self.by_http_status(head.status) {
+                    // A gRPC call was answered in plain HTTP, and only a refusal says what that means.
+                    Effect::Committed if is_grpc => Effect::Unknown,
+                    effect => effect,
+                };
+                let status = head.status.as_u16();
+                (effect, status < 400, matches!(status, 408 | 499 | 504))
+            }
         };
-        (
-            self.custom.as_ref().and_then(|custom| custom(head, trailers)).unwrap_or(effect),
+        let inferred = match head.extensions.get() {
+            Some(NotRun) => Some(Effect::Refused),
+            None => self.custom.as_ref().and_then(|custom| custom(head, trailers)),
+        };
+        Ending {
+            stated: head.extensions.get().copied(),
+            inferred: inferred.unwrap_or(effect),
+            doubt: if is_timeout { Doubt::TimedOut } else { Doubt::HandlerFailed },
             is_success,
-        )
+            is_whole: true,
+        }
     }
 
     fn by_http_status(&self, status: StatusCode) -> Effect {
         match status.as_u16() {
             307 | 308 | 400 | 401 | 403..=407 | 411 | 413..=415 => Effect::Refused,
             421..=423 | 425 | 426 | 428 | 429 | 431 => Effect::Refused,
-            _ if is_timeout(status) => Effect::Unknown,
+            // A timeout layer inside answers so after dropping the handler midway.
+            408 | 499 => Effect::Unknown,
             200..=499 => Effect::Committed,
             500..=599 if self.server_errors_have_no_effect => Effect::None,
             _ => Effect::Unknown,
@@ -74,9 +93,4 @@ impl Classifier {
             _ => Effect::Unknown,
         }
     }
-}
-
-/// A timeout layer inside answers so after dropping the handler midway.
-pub(super) fn is_timeout(status: StatusCode) -> bool {
-    matches!(status.as_u16(), 408 | 499)
 }

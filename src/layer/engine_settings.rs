@@ -95,7 +95,7 @@ impl<S: Store> IdempotencyLayer<S> {
 #[cfg(feature = "postgres")]
 impl IdempotencyLayer<crate::store::PostgresStore> {
     /// Lends each handler the [`Transaction`](crate::Transaction) that holds its record, so that both
-    /// commit or neither does, and no outcome is ever unknown.
+    /// commit or neither does, and no crash leaves an outcome unknown.
     ///
     /// **This covers effects in that database only.** After a crash the request simply runs again.
     pub fn transactional(self) -> Self {

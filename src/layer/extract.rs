@@ -3,11 +3,13 @@
 use std::convert::Infallible;
 
 use axum::{
+    Extension,
     extract::{FromRequestParts, OptionalFromRequestParts},
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
 use http::{StatusCode, request::Parts};
 
+use super::classify::NotRun;
 use crate::engine::{Attempt, Effect};
 
 impl<S: Sync> OptionalFromRequestParts<S> for Attempt {
@@ -57,7 +59,7 @@ impl IntoResponse for ExtractError {
     fn into_response(self) -> Response {
         // The handler has not run, so the 500 must not leave its key unknown.
         let message = format!("Nothing ran: {self}.");
-        (StatusCode::INTERNAL_SERVER_ERROR, Effect::Refused, message).into_response()
+        (StatusCode::INTERNAL_SERVER_ERROR, Extension(NotRun), message).into_response()
     }
 }
 

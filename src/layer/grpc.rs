@@ -17,8 +17,10 @@ const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encodin
 /// The values of `grpc-status`.
 pub(super) mod code {
     pub(crate) const OK: u8 = 0;
+    pub(crate) const CANCELLED: u8 = 1;
     pub(crate) const UNKNOWN: u8 = 2;
     pub(crate) const INVALID_ARGUMENT: u8 = 3;
+    pub(crate) const DEADLINE_EXCEEDED: u8 = 4;
     pub(crate) const NOT_FOUND: u8 = 5;
     pub(crate) const ALREADY_EXISTS: u8 = 6;
     pub(crate) const PERMISSION_DENIED: u8 = 7;

@@ -10,16 +10,13 @@ use tower_service::Service;
 use super::{
     RequestBody, ResponseBody,
     body::{BoxError, Collector, Stop, StreamSender, Tail},
-    classify::is_timeout,
     config::Config,
     grpc::{self, Streaming},
     stored,
     stream::forward,
 };
 use crate::{
-    engine::{
-        Attempt, Caller, Delivery, Doubt, Effect, Ending, Finished, Outcome, Protocol, Work, within,
-    },
+    engine::{Attempt, Caller, Delivery, Doubt, Ending, Finished, Outcome, Protocol, Work, within},
     fingerprint::is_event_stream,
 };
 
@@ -46,7 +43,9 @@ where
     type Output = Result<Response<ResponseBody<ResBody>>, Inner::Error>;
 
     async fn run(mut self, attempt: Attempt, caller: &mut Caller<Self>) -> Finished<Self::Output> {
-        self.head.extensions.insert(attempt.clone());
+        if let Some(outer) = self.head.extensions.insert(attempt.clone()) {
+            attempt.nest_in(outer);
+        }
         let response = self.inner.call(Request::from_parts(self.head, self.body));
         let (head, body) = match response.await {
             Ok(response) => response.into_parts(),
@@ -110,15 +109,13 @@ fn judge(
     has_sent: bool,
 ) -> Outcome {
     let trailers = tail.rest.trailers.as_deref();
-    let stated = head.extensions.get::<Effect>().copied();
     let ending = match tail.error {
-        Some(_) => Ending { stated, doubt: Doubt::ResponseBroken, is_whole, ..Ending::ERROR },
+        Some(_) => {
+            let stated = head.extensions.get().copied();
+            Ending { stated, doubt: Doubt::ResponseBroken, is_whole, ..Ending::ERROR }
+        }
         None => {
-            let (inferred, is_success) =
-                config.classifier.classify(protocol, head, trailers, has_sent);
-            let doubt =
-                if is_timeout(head.status) { Doubt::TimedOut } else { Doubt::HandlerFailed };
-            Ending { stated, inferred, doubt, is_success, is_whole }
+            Ending { is_whole, ..config.classifier.classify(protocol, head, trailers, has_sent) }
         }
     };
     attempt.outcome(ending, || match is_whole {

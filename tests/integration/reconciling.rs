@@ -51,7 +51,7 @@ on_every_store! {
     async fn a_retry_gets_what_the_reconciler_finds_by_the_record(store) {
         let layer = layer(store).reconciler("r", secs(600), async |record: Record| {
             let facts = (record.scope(), record.key(), record.method(), record.path(), record.doubt());
-            assert_eq!(facts, ("acme", "k", "POST", "/v1/charges", Some(Doubt::HandlerFailed)));
+            assert_eq!(facts, ("acme", "k", "POST", "/v1/charges", Some(Doubt::TimedOut)));
             assert_eq!((record.note(), record.reconciler()), (Some(&*record.derived_key("pay")), Some("r")));
             Ok(applied("found"))
         });

@@ -44,7 +44,7 @@ const STORE_PAGE: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 pub struct Operator(Engine);
 
 /// What [`Operator::erase_scope`] did.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Erased {
     /// How many records were removed.

@@ -77,7 +77,7 @@ pub enum Doubt {
     HandlerFailed,
     /// The handler panicked.
     Panicked,
-    /// The handler was stopped at the run-time limit, or by a timeout layer inside.
+    /// The handler was stopped at the run-time limit, or its status was that of a timeout.
     TimedOut,
     /// The response's body failed, or was dropped while it streamed.
     ResponseBroken,

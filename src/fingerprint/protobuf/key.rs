@@ -36,7 +36,7 @@ pub(in crate::fingerprint) fn key(
             // It may hold a key, and the call must not run as if it had none.
             let cause =
                 "the key cannot be read from a gRPC message in a compression other than gzip";
-            return Err(ContentError::Unreadable { cause }.into());
+            return Err(ContentError::Unreadable { cause: cause.to_owned() }.into());
         };
         search(&message, &fields, &mut found)?;
     }

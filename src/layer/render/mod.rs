@@ -9,6 +9,7 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
 
 pub use self::dialect::Dialect;
+use super::classify::NotRun;
 use crate::{
     engine::{self, Effect, Protocol},
     headers::IDEMPOTENCY_ERROR,
@@ -40,12 +41,13 @@ impl Renderer {
         let code = HeaderValue::from_static(rejection.code().as_str());
         response.headers_mut().insert(IDEMPOTENCY_ERROR, code);
         // For an outer layer on another store, which may be the one that outlasts this process.
-        response.extensions_mut().insert(match rejection.code() {
-            Code::ReconcileRequired => Effect::Unknown,
-            Code::ResponseNotStored => Effect::Committed,
-            _ => Effect::Refused,
-        });
-        response.extensions_mut().insert(rejection);
+        let extensions = response.extensions_mut();
+        match rejection.code() {
+            Code::ReconcileRequired => _ = extensions.insert(Effect::Unknown),
+            Code::ResponseNotStored => _ = extensions.insert(Effect::Committed),
+            _ => _ = extensions.insert(NotRun),
+        }
+        extensions.insert(rejection);
         response
     }
 

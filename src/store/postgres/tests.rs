@@ -85,7 +85,9 @@ async fn until_free(store: &PostgresStore, id: &RecordId) {
     let free = async {
         loop {
             match store.claim_in_transaction(id, None, &claim()).await.unwrap() {
-                TransactionClaim::Claimed(transaction) => return transaction.rollback().await,
+                TransactionClaim::Claimed(transaction) => {
+                    return transaction.rollback().await.unwrap();
+                }
                 TransactionClaim::Refused(_) => tokio::time::sleep(Duration::from_millis(5)).await,
             }
         }
@@ -250,7 +252,7 @@ async fn a_nested_transaction_commits_nothing_by_itself() {
     let store = store(LEVELS[0], 1).await;
     let mut transaction = ordered(&store).await;
     transaction.connection().begin().await.unwrap().commit().await.unwrap();
-    transaction.rollback().await;
+    transaction.rollback().await.unwrap();
     assert_eq!(state(&store).await, (0, false));
 }
 
@@ -262,7 +264,7 @@ async fn an_abandoned_slow_statement_does_not_keep_the_id_or_the_connection() {
         let slow = run(&mut transaction, "SELECT pg_sleep(600)");
         timeout(Duration::from_millis(100), slow).await.unwrap_err();
         match awaited {
-            true => transaction.rollback().await,
+            true => transaction.rollback().await.unwrap(),
             false => drop(transaction),
         }
         until_free(&store, &id("k")).await;

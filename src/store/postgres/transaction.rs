@@ -42,6 +42,10 @@ pub(crate) enum CommitError {
     Escaped,
 }
 
+/// The handler had ended the transaction itself, so a rollback did not undo what it wrote afterwards.
+#[derive(Debug)]
+pub(crate) struct Escaped;
+
 impl PostgresStore {
     /// Begins a transaction and writes the claim in it: over the `expected` version, or where there
     /// is no live row.
@@ -116,8 +120,7 @@ impl RecordTransaction {
     ) -> Result<(), CommitError> {
         // This also proves that the transaction is not aborted, where COMMIT would quietly roll back.
         if let Err(error) = self.settle(write, keep_handler_writes).await {
-            self.rollback().await;
-            return Err(error);
+            return Err(self.rollback().await.map_or(CommitError::Escaped, |()| error));
         }
         let transaction = self.transaction.take().expect("ending the transaction consumes it");
         transaction.commit().await.map_err(|error| match rejection(&error) {
@@ -135,10 +138,9 @@ impl RecordTransaction {
         let connection: &mut PgConnection = transaction.as_mut().ok_or(CommitError::Escaped)?;
         if !keep_handler_writes {
             let undone = sqlx::raw_sql(ROLL_BACK_HANDLER).execute(&mut *connection).await;
-            undone.map_err(|error| match rejection(&error) {
-                // There is no transaction, or it is another one, without the savepoint.
-                Some("25P01" | "3B001") => CommitError::Escaped,
-                _ => CommitError::RolledBack(failure(error)),
+            undone.map_err(|error| match lacks_savepoint(&error) {
+                true => CommitError::Escaped,
+                false => CommitError::RolledBack(failure(error)),
             })?;
         }
         let claim = Argument::from(*claim);
@@ -156,24 +158,30 @@ impl RecordTransaction {
     }
 
     /// Undoes the claim and the handler's writes, and frees the id.
-    pub(crate) async fn rollback(mut self) {
-        if let Some(task) = self.start_rollback() {
-            let _ = task.await;
-        }
+    pub(crate) async fn rollback(mut self) -> Result<(), Escaped> {
+        let Some(task) = self.start_rollback() else { return Ok(()) };
+        task.await.unwrap_or(Ok(()))
     }
 
     /// In a task of its own, so that it finishes whoever stops waiting for it.
-    fn start_rollback(&mut self) -> Option<JoinHandle<()>> {
-        let transaction = self.transaction.take()?;
+    fn start_rollback(&mut self) -> Option<JoinHandle<Result<(), Escaped>>> {
+        let mut transaction = self.transaction.take()?;
         let (pool, number) = (self.store.pool().clone(), self.number);
         Some(tokio::runtime::Handle::try_current().ok()?.spawn(async move {
-            if matches!(timeout(ROLLBACK_GRACE, transaction.rollback()).await, Ok(Ok(()))) {
-                return;
+            let mut has_escaped = false;
+            let rolled_back = timeout(ROLLBACK_GRACE, async {
+                let undone = sqlx::raw_sql(ROLL_BACK_HANDLER).execute(&mut *transaction).await;
+                has_escaped = undone.is_err_and(|error| lacks_savepoint(&error));
+                transaction.rollback().await
+            });
+            if !matches!(rolled_back.await, Ok(Ok(()))) {
+                let terminated = timeout(TERMINATE_TIMEOUT, terminate(&pool, number)).await;
+                if let Err(error) = terminated.map_err(StoreError::unavailable).flatten() {
+                    error
+                        .warn("an abandoned transaction may hold its key until its statement ends");
+                }
             }
-            let terminated = timeout(TERMINATE_TIMEOUT, terminate(&pool, number)).await;
-            if let Err(error) = terminated.map_err(StoreError::unavailable).flatten() {
-                error.warn("an abandoned transaction may hold its key until its statement ends");
-            }
+            if has_escaped { Err(Escaped) } else { Ok(()) }
         }))
     }
 }
@@ -197,6 +205,11 @@ async fn terminate(pool: &PgPool, number: i64) -> Result<(), StoreError> {
     .await
     .map_err(failure)?;
     connection.close().await.map_err(failure)
+}
+
+/// Whether there is no transaction, or another one than the claim's.
+fn lacks_savepoint(error: &sqlx::Error) -> bool {
+    matches!(rejection(error), Some("25P01" | "3B001"))
 }
 
 /// Whether an error in reply to COMMIT may come from a pooler that lost the server, or from a fault

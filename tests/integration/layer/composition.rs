@@ -94,23 +94,6 @@ async fn a_transactional_layer_switches_off_only_its_own_clones() {
     assert_eq!((send(&stack, keyed("k")).await.status, app.runs()), (500, 1));
 }
 
-#[cfg(feature = "postgres")]
-#[tokio::test]
-async fn a_handler_that_ends_its_transaction_leaves_its_key_unknown() {
-    let layer = layer(crate::servers::postgres_store().await).transactional();
-    let app = App::with(&layer, async |run, request: Request| {
-        let attempt = request.extensions().get::<tower_idempotency::Attempt>().unwrap();
-        let mut transaction = attempt.transaction().unwrap();
-        sqlx::query("ROLLBACK").execute(&mut *transaction).await.unwrap();
-        created(run)
-    });
-    assert_eq!(
-        [app.gist(keyed("k")).await, app.gist(keyed("k")).await],
-        ["500 RECONCILE_REQUIRED"; 2]
-    );
-    assert_eq!(app.runs(), 1);
-}
-
 #[tokio::test]
 async fn it_works_as_a_route_layer() {
     let app = charges().route_layer(layer(MemoryStore::new()).require_key());

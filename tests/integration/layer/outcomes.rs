@@ -146,10 +146,13 @@ async fn what_the_handler_states_beats_its_status() {
         ("400 unknown", Effect::Unknown),
         ("500 mark-none", Effect::None),
         ("mark-none 201", Effect::Committed),
-        ("mark-none note 504", Effect::Unknown),
+        ("mark-none note 502", Effect::Unknown),
         ("mark-refused 408", Effect::Unknown),
-        ("note mark-none 504", Effect::None),
-        ("mark-committed note 504", Effect::Committed),
+        ("note mark-none 502", Effect::None),
+        ("mark-committed note 502", Effect::Committed),
+        ("mark-none 504", Effect::Unknown),
+        ("mark-committed 408", Effect::Unknown),
+        ("504 none", Effect::None),
         ("mark-refused 201", Effect::Committed),
         ("mark-unknown 201", Effect::Unknown),
         ("500 mark-none committed", Effect::Committed),
@@ -167,11 +170,69 @@ async fn an_undeclared_grpc_stream_that_has_sent_a_message_is_never_a_refusal() 
             Full::new(bytes::Bytes::from(vec![0; 5])).with_trailers(async { Some(Ok(exhausted)) }),
         )
     });
-    let call = || keyed("k").with("content-type", "application/grpc").carrying(vec![0; 5]);
+    let call = || grpc_call("k");
     assert_eq!(
         [app.gist(call()).await, app.gist(call()).await],
         ["200 ran", "200 RECONCILE_REQUIRED"]
     );
+}
+
+#[tokio::test]
+async fn a_mark_does_not_outlast_a_grpc_timeout() {
+    for (status, runs) in [("1", 1), ("4", 1), ("14", 2)] {
+        let app = App::with(&layer(MemoryStore::new()), move |_, request: Request| async move {
+            request.extensions().get::<Attempt>().unwrap().mark(Effect::None);
+            [("grpc-status", status)]
+        });
+        for _ in 0..2 {
+            app.send(grpc_call("k")).await;
+        }
+        assert_eq!(app.runs(), runs, "{status}");
+    }
+}
+
+#[tokio::test]
+async fn a_plain_success_ends_a_mark_even_if_the_request_says_that_it_is_grpc() {
+    let app = obedient(&layer(MemoryStore::new()));
+    let call = || grpc_call("k").with("x-do", "mark-none 201");
+    let gists = [app.gist(call()).await, app.gist(call()).await];
+    assert_eq!(gists, ["201 ran", "200 RECONCILE_REQUIRED"]);
+}
+
+#[tokio::test]
+async fn an_outer_layer_on_another_store_never_frees_what_the_inner_one_keeps() {
+    let outer = layer(MemoryStore::new()).server_errors_have_no_effect();
+    for (orders, runs_again) in [
+        ("note 404", false),
+        ("mark-unknown 404", false),
+        ("mark-committed 404", false),
+        ("500", false),
+        ("404", true),
+        ("note mark-none 404", true),
+    ] {
+        let replicas = [(); 2].map(|()| obedient(&layer(MemoryStore::new())));
+        for replica in &replicas {
+            send(&replica.router.clone().layer(outer.clone()), told(orders, orders)).await;
+        }
+        assert_eq!(replicas[1].runs(), usize::from(runs_again), "{orders}");
+    }
+}
+
+#[tokio::test]
+async fn an_inner_layers_rejection_is_a_refusal_only_until_work_has_begun() {
+    let outer = layer(MemoryStore::new());
+    let inner = App::new(&layer(MemoryStore::new()).max_body_size(1));
+    let noting = axum::middleware::map_request(async |request: Request| {
+        if request.headers()["idempotency-key"] == "begun" {
+            request.extensions().get::<Attempt>().unwrap().save_note("").await.unwrap();
+        }
+        request
+    });
+    let app = inner.router.layer(noting).layer(outer);
+    for (key, retry) in [("fresh", "413 BODY_TOO_LARGE"), ("begun", "500 RECONCILE_REQUIRED")] {
+        assert_eq!(send(&app, keyed(key).carrying("12")).await.gist(), "413 BODY_TOO_LARGE");
+        assert_eq!(send(&app, keyed(key).carrying("12")).await.gist(), retry);
+    }
 }
 
 #[tokio::test]
@@ -183,6 +244,7 @@ async fn a_layer_can_read_statuses_its_own_way() {
     for (orders, effect) in [
         ("500", Effect::None),
         ("599", Effect::None),
+        ("mark-committed 504", Effect::Unknown),
         ("408", Effect::Unknown),
         ("409", Effect::Refused),
         ("409 committed", Effect::Committed),

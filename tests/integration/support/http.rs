@@ -197,3 +197,8 @@ impl Client {
         async { answer.await.unwrap() }
     }
 }
+
+/// A keyed gRPC call with one empty message.
+pub(crate) fn grpc_call(key: &str) -> Request<Body> {
+    keyed(key).with("content-type", "application/grpc").carrying(vec![0; 5])
+}

@@ -17,7 +17,7 @@ pub(crate) use self::{
     app::{App, Gate, created},
     example::Example,
     faulty::{Call, Fault, Faulty},
-    http::{Answer, Client, Edit, chunked, keyed, post, send, serve},
+    http::{Answer, Client, Edit, chunked, grpc_call, keyed, post, send, serve},
     logs::Logs,
 };
 

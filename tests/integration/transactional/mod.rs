@@ -1,6 +1,7 @@
 //! A record that commits in its handler's own PostgreSQL transaction.
 
 mod commits;
+mod escapes;
 mod jobs;
 mod races;
 mod rollbacks;

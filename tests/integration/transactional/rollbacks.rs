@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tower_idempotency::Effect;
 
 use super::{Shop, at_first, execute, ordering};
-use crate::support::{Answer, App, created, eventually, keyed, millis, secs};
+use crate::support::{Answer, App, created, eventually, grpc_call, keyed, millis, secs};
 
 /// Checks the first answer, that nothing is left of its attempt, and that the retry runs.
 async fn rolls_back(shop: &Shop, app: App, gist: &str) -> Answer {
@@ -104,4 +104,21 @@ async fn a_transaction_that_outlives_its_handler_ends_when_it_is_dropped() {
     drop(transaction);
     runs_anew(&shop, &at_first(&shop.layer(), async |_| created(1))).await;
     assert!(attempt.transaction().is_err());
+}
+
+#[tokio::test]
+async fn a_plain_success_for_a_request_that_says_it_is_grpc_is_not_passed_on() {
+    let shop = Shop::open().await;
+    let app = at_first(&shop.layer(), async |_| created(1));
+    assert_eq!((&*app.gist(grpc_call("k")).await, shop.rows().await), ("200 ROLLED_BACK", (0, 0)));
+}
+
+#[tokio::test]
+async fn an_early_mark_does_not_commit_a_handler_that_timed_out() {
+    let shop = Shop::open().await;
+    let app = at_first(&shop.layer(), async |attempt| {
+        attempt.mark(Effect::Committed);
+        StatusCode::REQUEST_TIMEOUT
+    });
+    rolls_back(&shop, app, "408 ran").await;
 }
