@@ -4,6 +4,7 @@
 
 mod durable;
 mod in_memory;
+mod listing;
 mod load;
 mod rounds;
 mod scale;
@@ -19,15 +20,17 @@ mod servers {
     mod supervisor;
 }
 
-const PARTS: [&str; 6] = ["latency", "throughput", "keyless", "scale", "redis", "postgres"];
+const PARTS: [&str; 7] =
+    ["latency", "throughput", "keyless", "scale", "redis", "postgres", "listing"];
 
 fn main() {
     let mut parts: Vec<String> = std::env::args().skip(1).collect();
     if parts.is_empty() {
         parts = PARTS.map(String::from).into();
     }
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+    let workers = std::env::var("WORKERS").map_or(2, |text| text.parse().expect("WORKERS"));
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    let runtime = builder.worker_threads(workers).enable_all().build().unwrap();
     // On a worker, as a server's connections are.
     let all = runtime.spawn(async move {
         for part in parts {
@@ -40,6 +43,7 @@ fn main() {
                 "fill-peer" => scale::fill(load::peer_in_memory()).await,
                 "redis" => durable::redis().await,
                 "postgres" => durable::postgres().await,
+                "listing" => listing::compare().await,
                 other => panic!("{other:?} is none of {PARTS:?}"),
             }
         }
