@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tower::ServiceExt;
 use tower_idempotency::{
     MemoryStore, PostgresStore, SqliteStore, Store,
-    operator::{Filter, State},
+    operator::{Filter, Operator, State},
     store::{RecordId, Version, Write},
 };
 
@@ -28,49 +28,68 @@ const SETTLED: u64 = 1_000_000;
 
 pub(crate) async fn compare() {
     let memory = MemoryStore::new();
-    measure("memory", memory.clone(), fill(memory)).await;
+    let backlog = Backlog::in_store(memory.clone()).await;
+    fill(memory).await;
+    backlog.report("memory, listing").await;
 
     let server = RedisServer::start(&["--appendonly", "no"]);
     let redis = redis_store_at(&server.url()).await;
-    measure("Redis", redis.clone(), fill(redis)).await;
-    drop(server);
+    let backlog = Backlog::in_store(redis.clone()).await;
+    fill(redis).await;
+    backlog.report("Redis, listing").await;
+    drop((backlog, server));
 
     // A million commits would take minutes, so the SQL stores are filled by one statement.
     let server = PostgresServer::start(&[]);
     let pool = PgPool::connect(&server.url()).await.unwrap();
     let postgres = PostgresStore::new(pool.clone());
     postgres.create_schema().await.unwrap();
-    let rows = sqlx::query(POSTGRES_ROWS).bind(SETTLED as i64);
-    measure("PostgreSQL", postgres, async { _ = rows.execute(&pool).await.unwrap() }).await;
+    let backlog = Backlog::in_store(postgres).await;
+    sqlx::query(POSTGRES_ROWS).bind(SETTLED as i64).execute(&pool).await.unwrap();
+    // A connection keeps the small table's plan until autovacuum analyzes the large one.
+    backlog.report("PostgreSQL, listing, stale plan").await;
+    sqlx::raw_sql("ANALYZE").execute(&pool).await.unwrap();
+    backlog.report("PostgreSQL, listing, analyzed").await;
 
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("records.db");
-    let sqlite = SqliteStore::open(&path).await.unwrap();
+    let backlog = Backlog::in_store(SqliteStore::open(&path).await.unwrap()).await;
     let pool = SqlitePool::connect(path.to_str().unwrap()).await.unwrap();
-    let rows = sqlx::query(SQLITE_ROWS).bind(SETTLED as i64);
-    measure("SQLite", sqlite, async { _ = rows.execute(&pool).await.unwrap() }).await;
+    sqlx::query(SQLITE_ROWS).bind(SETTLED as i64).execute(&pool).await.unwrap();
+    backlog.report("SQLite, listing").await;
 }
 
-async fn measure(name: &str, store: impl Store, add_settled: impl Future<Output = ()>) {
-    let layer = our_layer(store);
-    let operator = layer.engine().operator();
-    let app = Router::new().route(PATH, post(async || StatusCode::BAD_GATEWAY)).layer(layer);
-    for number in fresh_keys(UNKNOWN) {
-        app.clone().oneshot(request(Kind::FirstRun, number, &Bytes::new())).await.unwrap();
-    }
-    let list = async || {
-        let mut times = Times::default();
-        for _ in 0..21 {
-            let started = Instant::now();
-            let page = operator.records(Filter::new().state(State::Unconfirmed)).await.unwrap();
-            times.push(started.elapsed().as_nanos() as f64);
-            assert_eq!(page.records().len() as u64, UNKNOWN);
+/// Unknown records, and how long they took to list in an otherwise empty store.
+struct Backlog {
+    operator: Operator,
+    alone: Times,
+}
+
+impl Backlog {
+    async fn in_store(store: impl Store) -> Self {
+        let layer = our_layer(store);
+        let operator = layer.engine().operator();
+        let app = Router::new().route(PATH, post(async || StatusCode::BAD_GATEWAY)).layer(layer);
+        for number in fresh_keys(UNKNOWN) {
+            app.clone().oneshot(request(Kind::FirstRun, number, &Bytes::new())).await.unwrap();
         }
-        times
-    };
-    let alone = list().await;
-    add_settled.await;
-    report(&format!("{name}, listing"), ("among a million", &list().await), ("alone", &alone));
+        Self { alone: list(&operator).await, operator }
+    }
+
+    async fn report(&self, work: &str) {
+        report(work, ("among a million", &list(&self.operator).await), ("alone", &self.alone));
+    }
+}
+
+async fn list(operator: &Operator) -> Times {
+    let mut times = Times::default();
+    for _ in 0..21 {
+        let started = Instant::now();
+        let page = operator.records(Filter::new().state(State::Unconfirmed)).await.unwrap();
+        times.push(started.elapsed().as_nanos() as f64);
+        assert_eq!(page.records().len() as u64, UNKNOWN);
+    }
+    times
 }
 
 async fn fill(store: impl Store + Clone) {
