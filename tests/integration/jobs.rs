@@ -187,6 +187,19 @@ async fn a_bad_scope_key_or_payload_is_dead_lettered_without_a_store_call() {
 }
 
 #[tokio::test]
+async fn a_job_that_succeeds_after_marking_no_effect_does_not_run_again() {
+    for mark in [Effect::None, Effect::Refused] {
+        let engine = Engine::new(MemoryStore::new());
+        let first = engine.run(job("k"), move |attempt| async move {
+            attempt.mark(mark);
+            Ok::<_, &str>(1)
+        });
+        first.await.unwrap();
+        assert_eq!(deliver(&engine, job("k"), 2).await.unwrap(), (1, true));
+    }
+}
+
+#[tokio::test]
 async fn passing_obstacles_ask_for_a_redelivery() {
     let store = Faulty::new(MemoryStore::new());
     let engine = Engine::new(store.clone()).failure_limit(1, secs(3600));
@@ -229,7 +242,7 @@ async fn a_boxed_error_is_still_an_error_and_keeps_its_message() {
 async fn a_transactional_job_that_fails_had_no_effect_and_its_redelivery_commits() {
     let store = crate::servers::postgres_store().await;
     sqlx::raw_sql("CREATE TABLE payouts ()").execute(store.pool()).await.unwrap();
-    let engine = Engine::transactional(store.clone());
+    let engine = Engine::transactional(store.clone()).max_response_size(3);
     let pay = |result: Result<u32, &'static str>| {
         engine.run(job("k"), move |attempt| async move {
             let mut transaction = attempt.transaction().unwrap();
@@ -239,6 +252,8 @@ async fn a_transactional_job_that_fails_had_no_effect_and_its_redelivery_commits
         })
     };
     assert_eq!(effect_of(&pay(Err("midway")).await.unwrap_err()), (Effect::None, Redeliver));
+    let too_large = pay(Ok(1000)).await.unwrap_err();
+    assert!(matches!(too_large, JobError::Rejected(it) if it.code() == Code::RolledBack));
     assert_eq!(pay(Ok(1)).await.unwrap().into_value(), 1);
     assert_eq!(pay(Ok(2)).await.unwrap().into_value(), 1);
     let count = sqlx::query_scalar::<_, i64>("SELECT count(*) FROM payouts");

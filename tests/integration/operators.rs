@@ -107,8 +107,10 @@ on_every_store! {
         let (_live, operator) = (populate(&layer, "acme").await, layer.engine().operator());
         let live = operator.forget("acme", "in_flight", version(&operator, "in_flight").await).await;
         assert!(matches!(live, Err(OperatorError::InFlight)));
-        let stale = operator.forget("acme", "committed", Version::from_bits(1)).await;
-        assert!(matches!(stale, Err(OperatorError::Changed)));
+        for key in ["committed", "in_flight"] {
+            let stale = operator.forget("acme", key, Version::from_bits(1)).await;
+            assert!(matches!(stale, Err(OperatorError::Changed)));
+        }
         for key in ["committed", "unconfirmed", "failed"] {
             let seen = version(&operator, key).await;
             operator.forget("acme", key, seen).await.unwrap();
@@ -171,6 +173,18 @@ async fn an_unreadable_claim_is_left_alone_for_as_long_as_it_may_be_live() {
 }
 
 #[tokio::test]
+async fn unreadable_records_count_towards_a_pages_limit() {
+    let layer = layer(MemoryStore::new());
+    let garbage = Write::settled("garbage".into(), Version::from_bits(7), None);
+    for n in 0..20 {
+        let id = RecordId::new("", "acme", &format!("bad{n}")).unwrap();
+        let _applied = layer.store().insert(&id, &garbage).await.unwrap();
+        App::new(&layer).send(keyed(&format!("good{n}"))).await;
+    }
+    assert_eq!(listed(&layer.engine().operator(), Filter::new()).await.len(), 40);
+}
+
+#[tokio::test]
 async fn a_large_scope_is_erased_whole() {
     let layer = layer(MemoryStore::new());
     let app = App::new(&layer);
@@ -179,6 +193,16 @@ async fn a_large_scope_is_erased_whole() {
     }
     assert_eq!(layer.engine().operator().erase_scope("acme").await.unwrap().removed, 1100);
     assert_eq!(layer.store().used_bytes(), 0);
+}
+
+#[tokio::test]
+async fn a_record_that_changes_while_its_scope_is_erased_counts_as_kept() {
+    let link = Faulty::new(MemoryStore::new());
+    let layer = layer(link.clone());
+    let _live = populate(&layer, "acme").await;
+    link.next(Call::Remove, Fault::Beaten);
+    let erased = layer.engine().operator().erase_scope("acme").await.unwrap();
+    assert_eq!((erased.removed, erased.kept), (2, 2));
 }
 
 #[tokio::test]

@@ -270,6 +270,30 @@ async fn the_sweep_waits_out_the_quiet_period_and_then_backs_off() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_sweep_leaves_a_live_claim_alone_even_without_a_quiet_period() {
+    let (reconciler, asked) = always(Resolution::NotApplied);
+    let layer = layer(MemoryStore::new()).reconciler("r", Duration::ZERO, reconciler);
+    let (app, gate) = App::gated(&layer);
+    let _live = tokio::spawn(app.send(keyed("k")));
+    gate.reached_by(1).await;
+    tokio::spawn(layer.engine().sweep(secs(1)));
+    sleep(secs(100)).await;
+    assert_eq!((asked(), state(&layer, "k").await), (0, State::InFlight));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_sweep_logs_an_unreadable_record_less_and_less_often() {
+    let (logs, layer) = (Logs::capture(), layer(MemoryStore::new()));
+    let garbage = Write::unsettled("garbage".into(), Version::from_bits(1));
+    let id = RecordId::new("", "acme", "bad").unwrap();
+    let _applied = layer.store().insert(&id, &garbage).await.unwrap();
+    tokio::spawn(layer.engine().sweep(secs(1)));
+    // At 0, 1, 3, 7, 15, 31 and 63 s.
+    sleep(secs(100)).await;
+    assert_eq!(logs.lines_with(&["ERROR", "bad"]).len(), 7);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_sweep_is_bounded_reaches_every_page_and_rides_out_an_outage() {
     let (running, most) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
     let (link, peak) = (Faulty::new(MemoryStore::new()), most.clone());

@@ -118,21 +118,37 @@ fn members_are_hashed_in_order_of_name_and_then_of_appearance() {
     let mut rng = fastrand::Rng::with_seed(1);
     for count in (1..40).chain([20_000]) {
         for stem in ["", "1234567", "a_long_shared_prefix"] {
-            let mut members: Vec<_> = (0..count)
-                .map(|value| (format!("{stem}{}", rng.u32(..4 * count)), value))
-                .collect();
-            let text: Vec<_> =
-                members.iter().map(|(name, it)| format!(r#""{name}":{it}"#)).collect();
-            members.sort();
-            let mut expected = vec![0xfd];
-            for (name, value) in members {
-                expected.extend([b"\xfb", name.as_bytes(), b"\xf9"].concat());
-                expected.extend(value.to_string().bytes());
-            }
-            expected.push(0xfe);
-            assert_eq!(of(format!("{{{}}}", text.join(","))), specified(b'j', expected));
+            assert_sorted((0..count).map(|_| format!("{stem}{}", rng.u32(..4 * count))));
         }
     }
+}
+
+/// A space sorts before the quote that ends a name, and `é` after every ASCII byte.
+#[test]
+fn names_of_every_length_are_ordered_by_their_bytes() {
+    let names: Vec<_> =
+        (0..10).flat_map(|len| ["", " ", "a", "z", "é"].map(|end| "m".repeat(len) + end)).collect();
+    for first in &names {
+        for second in &names {
+            assert_sorted([first.clone(), second.clone()]);
+        }
+    }
+    assert_sorted(names);
+}
+
+/// Checks the canonical form of an object with these names, whose values are their places.
+#[track_caller]
+fn assert_sorted(names: impl IntoIterator<Item = String>) {
+    let mut members: Vec<_> = names.into_iter().zip(0..).collect();
+    let text: Vec<_> = members.iter().map(|(name, it)| format!(r#""{name}":{it}"#)).collect();
+    members.sort();
+    let mut expected = vec![0xfd];
+    for (name, value) in members {
+        expected.extend([b"\xfb", name.as_bytes(), b"\xf9"].concat());
+        expected.extend(u32::to_string(&value).bytes());
+    }
+    expected.push(0xfe);
+    assert_eq!(of(format!("{{{}}}", text.join(","))), specified(b'j', expected));
 }
 
 #[test]

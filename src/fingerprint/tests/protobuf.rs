@@ -122,6 +122,21 @@ fn occurrences_that_override_or_extend_each_other_keep_their_order() {
 }
 
 #[test]
+fn every_bit_of_a_fixed_width_number_is_hashed_in_its_place() {
+    let fingerprinter = with_schema(&[]);
+    for (key, width) in [(0x7d, 4), (0x79, 8)] {
+        for number in (0..8 * width).map(|bit| 1_u64 << bit) {
+            let message = [&[key], &number.to_le_bytes()[..width]].concat();
+            let mut fields = vec![key];
+            encode_varint(number, &mut fields);
+            fields.push(0);
+            let canonical = [&b"p"[..], &Sha256::digest(fields)].concat();
+            assert_eq!(of(&fingerprinter, &message), Ok(specified(b'g', canonical)));
+        }
+    }
+}
+
+#[test]
 fn unknown_fields_count() {
     assert_messages(
         &[],

@@ -30,6 +30,13 @@ fn only_what_is_covered_counts() {
 }
 
 #[test]
+fn a_narrower_pointer_takes_nothing_from_a_wider_one() {
+    let classes: &[&[&str]] = &[&["{'o':{'a':1,'b':1}}"], &["{'o':{'a':1,'b':2}}"]];
+    assert_selects(&["", "/o/a"], &[], classes);
+    assert_selects(&["/o/a", "/o"], &[], classes);
+}
+
+#[test]
 fn a_value_that_a_pointer_cannot_enter_counts_whole() {
     assert_selects(
         &["/a", "/o/b"],

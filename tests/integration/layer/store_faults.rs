@@ -100,6 +100,16 @@ async fn a_store_that_is_down_or_slow_gives_503_within_its_timeout_and_then_reco
     }
 }
 
+#[tokio::test]
+async fn a_request_that_loses_race_after_race_is_braked() {
+    for (losses, gist) in [(15, "201 ran"), (16, "429 IN_FLIGHT")] {
+        let link = Faulty::new(MemoryStore::new());
+        (0..losses).for_each(|_| link.next(Call::Insert, Fault::Beaten));
+        assert_eq!(App::new(&layer(link.clone())).gist(keyed("k")).await, gist);
+        assert!(link.has_struck());
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_lost_claim_on_a_failed_key_leaves_it_as_it_was() {
     let link = Faulty::new(MemoryStore::new());

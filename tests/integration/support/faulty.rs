@@ -17,6 +17,7 @@ pub(crate) enum Call {
     Renew,
     /// Replaces a record with a settled one.
     Settle,
+    Remove,
     Other,
 }
 
@@ -32,6 +33,8 @@ pub(crate) enum Fault {
     Delay,
     /// The call has its effect twice, as when a driver resends it.
     Repeat,
+    /// The write is a mismatch, as when it loses to a rival.
+    Beaten,
 }
 
 type LateWrite = (RecordId, Option<Version>, Write);
@@ -121,6 +124,7 @@ impl Faulty {
                 Err(injected())
             }
             Some(Fault::LoseReply) => self.apply(id, expected, write).await.and(Err(injected())),
+            Some(Fault::Beaten) => self.store.read(id).await.map(Written::Mismatch),
             Some(Fault::Repeat) => {
                 let _first = self.apply(id, expected, write).await?;
                 self.apply(id, expected, write).await
@@ -156,8 +160,10 @@ impl Store for Faulty {
     }
 
     async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {
-        self.fault(Call::Other).await?;
-        self.store.remove(id, expected).await
+        match self.fault(Call::Remove).await? {
+            Some(Fault::Beaten) => self.store.read(id).await.map(Written::Mismatch),
+            _ => self.store.remove(id, expected).await,
+        }
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
