@@ -278,6 +278,11 @@ fn descriptors_describe_their_methods_and_fields() {
     for field in ["", "amount", "names", "inner", "list.id", "id.id", "by_name.key"] {
         assert!(!descriptors.has_key_field(field), "{field}");
     }
+    assert_eq!(
+        [(PATH, "id"), (PATH, "amount"), ("/p.S/Other", "id")]
+            .map(|(path, field)| descriptors.method_has_key_field(path, field)),
+        [true, false, false]
+    );
 }
 
 #[test]
