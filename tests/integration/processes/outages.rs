@@ -25,7 +25,8 @@ async fn survives(rig: &Rig, begin: impl AsyncFnOnce(&Sandbox), end: impl AsyncF
     end().await;
     assert_eq!(refused.gist(), "503 STORE_UNAVAILABLE");
     assert!(refused.header("retry-after").is_some());
-    assert!(rig.log().contains("ERROR"), "no cause was logged: {}", rig.log());
+    let names_the_key = |line: &str| line.contains("ERROR") && line.contains(r#"key="new""#);
+    assert!(rig.log().lines().any(names_the_key), "no cause was logged: {}", rig.log());
     assert!(rig.ids("new").await.is_empty());
 
     let new = server.insist("new").await;

@@ -52,6 +52,7 @@ impl Rig {
             .args(["--admin-token", "secret", "--store-timeout-ms", "60000"])
             .args(self.is_transactional.then_some("--transactional"))
             .args(flags.split_whitespace())
+            .env("NO_COLOR", "1")
             .stderr(log.unwrap());
         command
     }
