@@ -61,24 +61,26 @@ pub mod layer;
 mod rejection;
 mod setting;
 pub mod store;
+#[cfg(feature = "postgres")]
+mod transactional;
 mod wire;
 
 /// For implementing [`Store`] and [`Reconciler`].
 pub use async_trait::async_trait;
 
 #[cfg(feature = "postgres")]
-pub use self::engine::{Transaction, TransactionUnavailable};
-#[cfg(feature = "postgres")]
 pub use self::store::PostgresStore;
 #[cfg(feature = "redis")]
 pub use self::store::RedisStore;
 #[cfg(feature = "sqlite")]
 pub use self::store::SqliteStore;
+#[cfg(feature = "postgres")]
+pub use self::transactional::Transaction;
 #[doc(inline)]
 pub use self::{
     engine::{
-        Attempt, Doubt, Effect, Engine, NoteError, Reconciler, Record, Reply, Resolution, job,
-        operator,
+        Attempt, Doubt, Effect, Engine, NoteError, Reconciler, Record, Reply, Resolution,
+        SharedTransaction, TransactionUnavailable, job, operator,
     },
     key::InvalidName,
     layer::{BodyDigest, Dialect, IdempotencyLayer, KeySource, Scope},

@@ -138,10 +138,7 @@ impl Attempt {
     }
 
     pub(crate) fn is_transactional(&self) -> bool {
-        #[cfg(feature = "postgres")]
-        return self.0.transaction.get().is_some();
-        #[cfg(not(feature = "postgres"))]
-        false
+        self.0.transaction.get().is_some()
     }
 
     /// Whether this attempt's claim also protects what `engine` would run.

@@ -32,7 +32,6 @@ pub(super) struct Claim {
     /// Held across each write, so that an owner's writes are serial.
     pub(super) held: tokio::sync::Mutex<Held>,
     progress: Mutex<Progress>,
-    #[cfg(feature = "postgres")]
     pub(super) transaction: std::sync::OnceLock<super::transaction::Lent>,
 }
 
@@ -105,7 +104,6 @@ impl Claim {
                 has_begun: false,
                 outer: None,
             }),
-            #[cfg(feature = "postgres")]
             transaction: std::sync::OnceLock::new(),
         }
     }
@@ -115,7 +113,6 @@ impl Claim {
     }
 
     /// The write that claims the record, and the version that it is conditional on.
-    #[cfg(feature = "postgres")]
     pub(super) async fn opening(&self) -> (Option<Version>, Write) {
         let held = self.held.lock().await;
         (held.version, self.engine.encode(&held.data, self.owner))

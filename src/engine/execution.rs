@@ -51,7 +51,6 @@ impl Engine {
     }
 
     fn spawn<W: Work>(&self, execution: Execution<W>, work: W) {
-        #[cfg(feature = "postgres")]
         if let Some(store) = &self.settings().transactional {
             tokio::spawn(execution.in_transaction(store.clone(), work).in_current_span());
             return;

@@ -9,6 +9,7 @@ mod derived_key;
 mod execution;
 pub mod job;
 mod lease;
+mod lending;
 pub mod operator;
 mod reconcile;
 mod record;
@@ -19,17 +20,15 @@ mod sweep;
 mod telemetry;
 mod timing;
 mod tracker;
-#[cfg(feature = "postgres")]
 mod transaction;
 mod waiting;
 mod work;
 
 use std::{fmt, sync::Arc};
 
+pub use self::lending::{SharedTransaction, TransactionUnavailable};
 #[cfg(feature = "admin")]
 pub(crate) use self::record::rfc3339;
-#[cfg(feature = "postgres")]
-pub use self::transaction::{Transaction, TransactionUnavailable};
 pub(crate) use self::{
     admission::{Admitted, Arrival},
     answers::{not_stored, unreadable},
@@ -125,9 +124,6 @@ impl Engine {
 
 impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Engine")
-            .field("settings", self.settings())
-            .field("operations", &self.operations())
-            .finish_non_exhaustive()
+        f.debug_struct("Engine").field("operations", &self.operations()).finish_non_exhaustive()
     }
 }

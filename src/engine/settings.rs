@@ -10,7 +10,7 @@ use crate::{
     store::RecordId,
 };
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub(super) namespace: String,
     pub(super) lease: Duration,
@@ -25,8 +25,7 @@ pub(crate) struct Settings {
     pub(super) max_operations: usize,
     pub(crate) max_response_size: usize,
     pub(super) reconciler: Option<Installed>,
-    #[cfg(feature = "postgres")]
-    pub(super) transactional: Option<crate::store::PostgresStore>,
+    pub(super) transactional: Option<Arc<dyn crate::store::TransactionalStore>>,
 }
 
 impl Settings {
@@ -44,7 +43,6 @@ impl Settings {
             max_operations: 65_536,
             max_response_size: 4 << 20,
             reconciler: None,
-            #[cfg(feature = "postgres")]
             transactional: None,
         }
     }

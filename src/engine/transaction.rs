@@ -1,16 +1,9 @@
-//! Runs an attempt inside the PostgreSQL transaction that holds its record.
+//! Runs an attempt inside the transaction that holds its record.
 
-use std::{
-    fmt,
-    ops::{Deref, DerefMut},
-    panic::AssertUnwindSafe,
-    sync::Arc,
-    time::Duration,
-};
+use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, TryFutureExt};
-use sqlx::PgConnection;
-use tokio::sync::{Mutex, OwnedMappedMutexGuard, OwnedMutexGuard};
+use tokio::sync::Mutex;
 
 use super::{
     Attempt, Delivery, Doubt, Effect, Engine, Finished, Outcome, Work, answers,
@@ -24,93 +17,35 @@ use crate::{
     decision::SOON,
     rejection::{Code, Rejection},
     store::{
-        PostgresStore, StoreError, Write,
-        postgres::transaction::{CommitError, Escaped, RecordTransaction, TransactionClaim},
+        HandlerWrites, OpenTransaction, StoreError, TransactionClaim, TransactionError,
+        TransactionalStore, Write,
     },
 };
 
 /// The transaction while the handler may borrow it; `None` once the attempt is over.
-pub(super) type Lent = Arc<Mutex<Option<RecordTransaction>>>;
-
-/// The transaction that holds the attempt's record, in transactional mode.
-///
-/// What the handler writes through it commits together with the record, or not at all. **Effects
-/// outside this database are not covered**: after a crash they would run again.
-///
-/// It dereferences to the connection. Do not commit or roll it back; the response decides. With axum
-/// it is an extractor, and elsewhere it comes from [`Attempt::transaction`].
-///
-/// ```
-/// use tower_idempotency::Transaction;
-///
-/// async fn pay(mut transaction: Transaction) -> Result<(), sqlx::Error> {
-///     sqlx::query("INSERT INTO payments (amount) VALUES (100)").execute(&mut *transaction).await?;
-///     Ok(())
-/// }
-/// ```
-pub struct Transaction(OwnedMappedMutexGuard<Option<RecordTransaction>, PgConnection>);
-
-impl Deref for Transaction {
-    type Target = PgConnection;
-
-    fn deref(&self) -> &PgConnection {
-        &self.0
-    }
-}
-
-impl DerefMut for Transaction {
-    fn deref_mut(&mut self) -> &mut PgConnection {
-        &mut self.0
-    }
-}
-
-impl fmt::Debug for Transaction {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Transaction").finish_non_exhaustive()
-    }
-}
-
-/// Why [`Attempt::transaction`] has none to lend. The message names the cause.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("there is no transaction to lend, because {0}")]
-pub struct TransactionUnavailable(&'static str);
-
-impl Attempt {
-    /// Borrows the transaction that holds this attempt's record. Drop it before the handler returns.
-    ///
-    /// # Errors
-    ///
-    /// Outside transactional mode, while it is already borrowed, and after the attempt.
-    pub fn transaction(&self) -> Result<Transaction, TransactionUnavailable> {
-        let lent = self.0.transaction.get().cloned();
-        let lent = lent.ok_or(TransactionUnavailable("the key was claimed in lease mode"))?;
-        let guard = lent.try_lock_owned().map_err(|_| TransactionUnavailable("it is borrowed"))?;
-        OwnedMutexGuard::try_map(guard, |lent| lent.as_mut().map(RecordTransaction::connection))
-            .map(Transaction)
-            .map_err(|_| TransactionUnavailable("the attempt is over"))
-    }
-}
+pub(super) type Lent = Arc<Mutex<Option<Box<dyn OpenTransaction>>>>;
 
 impl Engine {
-    /// An engine whose jobs share their record's transaction. See [`Transaction`].
-    pub fn transactional(store: PostgresStore) -> Self {
-        Self::new(store.clone()).share_transactions(store)
+    /// An engine whose jobs share their record's transaction.
+    pub fn transactional(store: impl TransactionalStore) -> Self {
+        let store = Arc::new(store);
+        Self::on_shared(store.clone()).share_transactions(store)
     }
 
     /// `store` must be the engine's own.
-    pub(crate) fn share_transactions(self, store: PostgresStore) -> Self {
+    pub(crate) fn share_transactions(self, store: Arc<dyn TransactionalStore>) -> Self {
         self.configure(|settings| settings.transactional = Some(store))
     }
 }
 
 impl<W: Work> Execution<W> {
-    pub(super) async fn in_transaction(self, store: PostgresStore, work: W) {
+    pub(super) async fn in_transaction(self, store: Arc<dyn TransactionalStore>, work: W) {
         let Self { claim, mut caller, decision, span, permit } = self;
         let (expected, write) = claim.opening().await;
         let claiming = Box::pin(store.claim_in_transaction(&claim.id, expected, &write));
         let transaction = match claim.engine.call("begin", claiming).await {
-            Ok(TransactionClaim::Claimed(transaction)) => transaction,
-            Ok(TransactionClaim::Refused(written)) => {
+            Ok(TransactionClaim::Held(transaction)) => transaction,
+            Ok(TransactionClaim::Lost(written)) => {
                 drop(permit);
                 return caller.give_back(work, Sight::after(&claim.id, written));
             }
@@ -169,7 +104,7 @@ async fn end<T>(
     };
     // One that takes longer goes on in the background, and nothing can commit meanwhile.
     match within(timeout, Box::pin(transaction.rollback())).await {
-        Some(Err(Escaped)) => (Effect::Unknown, Err(leave_unknown(claim).await)),
+        Some(Err(_)) => (Effect::Unknown, Err(leave_unknown(claim).await)),
         _ => ending,
     }
 }
@@ -186,7 +121,7 @@ async fn leave_unknown(claim: &Claim) -> Rejection {
 }
 
 /// The transaction, unless the handler has given it to a borrower that keeps it past `timeout`.
-async fn take_back(lent: Lent, timeout: Duration) -> Option<RecordTransaction> {
+async fn take_back(lent: Lent, timeout: Duration) -> Option<Box<dyn OpenTransaction>> {
     let mut returned = Box::pin(async move { lent.lock().await.take() });
     let transaction = within(timeout, &mut returned).await;
     if transaction.is_none() {
@@ -199,17 +134,18 @@ async fn take_back(lent: Lent, timeout: Duration) -> Option<RecordTransaction> {
 /// Fails with what is known of the effect, and what the caller is told.
 async fn commit(
     claim: &Claim,
-    transaction: RecordTransaction,
+    transaction: Box<dyn OpenTransaction>,
     write: &Write,
     keeps_writes: bool,
 ) -> Result<(), (Effect, Rejection)> {
+    let writes = if keeps_writes { HandlerWrites::Keep } else { HandlerWrites::Undo };
     let mut failure = Failure::InDoubt;
-    let committing = transaction.commit(write, keeps_writes).map_err(|error| {
+    let committing = transaction.commit(&claim.id, claim.owner, write, writes).map_err(|error| {
         let cause;
         (failure, cause) = match error {
-            CommitError::InDoubt(cause) => (Failure::InDoubt, cause),
-            CommitError::RolledBack(cause) => (Failure::RolledBack, cause),
-            CommitError::Escaped => (
+            TransactionError::InDoubt(cause) => (Failure::InDoubt, cause),
+            TransactionError::RolledBack(cause) => (Failure::RolledBack, cause),
+            TransactionError::Escaped => (
                 Failure::Escaped,
                 StoreError::unavailable("the handler ended the transaction itself"),
             ),
@@ -235,7 +171,7 @@ async fn commit(
     Err((effect, Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON))))
 }
 
-/// A [`CommitError`] whose cause has gone to the log. A commit that times out is in doubt.
+/// A [`TransactionError`] whose cause has gone to the log. A commit that times out is in doubt.
 enum Failure {
     RolledBack,
     InDoubt,

@@ -44,10 +44,8 @@ pub(crate) enum Outcome {
     Committed {
         reply: Bytes,
         /// Whether the reply has the response's body or the job's value.
-        #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
         is_whole: bool,
         /// Whether a shared transaction keeps the handler's writes, and not just the record.
-        #[cfg_attr(not(feature = "postgres"), expect(dead_code))]
         keeps_writes: bool,
     },
     Refused,

@@ -92,13 +92,12 @@ impl<S: Store> IdempotencyLayer<S> {
     }
 }
 
-#[cfg(feature = "postgres")]
-impl IdempotencyLayer<crate::store::PostgresStore> {
-    /// Lends each handler the [`Transaction`](crate::Transaction) that holds its record, so that both
+impl<S: crate::store::TransactionalStore> IdempotencyLayer<S> {
+    /// Lends each handler the [transaction](crate::SharedTransaction) that holds its record, so that both
     /// commit or neither does, and no crash leaves an outcome unknown.
     ///
     /// **This covers effects in that database only.** After a crash the request simply runs again.
     pub fn transactional(self) -> Self {
-        self.with_engine(self.engine().clone().share_transactions(self.store().clone()))
+        self.with_engine(self.engine().clone().share_transactions(self.store.clone()))
     }
 }

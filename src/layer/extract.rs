@@ -33,13 +33,12 @@ impl<S: Sync> FromRequestParts<S> for Attempt {
     }
 }
 
-#[cfg(feature = "postgres")]
-impl<S: Sync> FromRequestParts<S> for crate::Transaction {
+impl<S: Sync, C: Send + 'static> FromRequestParts<S> for crate::SharedTransaction<C> {
     type Rejection = ExtractError;
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ExtractError> {
         let attempt = <Attempt as FromRequestParts<S>>::from_request_parts(head, state).await?;
-        attempt.transaction().map_err(ExtractError::new)
+        attempt.shared_transaction().map_err(ExtractError::new)
     }
 }
 

@@ -9,10 +9,10 @@ use tower_service::Service;
 use tracing::Instrument;
 
 use super::{
-    RequestBody, ResponseBody,
+    BodyDigest, RequestBody, ResponseBody,
     body::{BoxError, Buffered},
     config::Config,
-    content_of, grpc,
+    grpc,
     handler::Handler,
     intake::Intake,
     key_source::Key,
@@ -23,27 +23,6 @@ use crate::{
     rejection::Rejection,
     store::RecordId,
 };
-
-/// A request extension that stands for the body in the fingerprint, so that the body streams to the
-/// handler unbuffered and without a size limit.
-///
-/// Insert it outside the layer. The layer trusts it: the handler should check it against the body.
-///
-/// ```
-/// use tower_idempotency::BodyDigest;
-///
-/// # let (mut request, sha256_of_upload) = (http::Request::new(()), [0; 32]);
-/// request.extensions_mut().insert(BodyDigest::from_bytes(sha256_of_upload));
-/// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct BodyDigest([u8; 32]);
-
-impl BodyDigest {
-    /// Any 32 bytes that differ whenever the bodies do.
-    pub const fn from_bytes(digest: [u8; 32]) -> Self {
-        Self(digest)
-    }
-}
 
 pub(super) async fn serve<Inner, ReqBody, ResBody>(
     config: Arc<Config>,
@@ -73,10 +52,7 @@ where
     let span = engine::span(&id);
     let admitted = async {
         let head = &handler.head;
-        let mut content = content_of(head, handler.body.bytes());
-        if let Some(BodyDigest(digest)) = head.extensions.get() {
-            content = content.body_digest(*digest);
-        }
+        let content = config.content(head, handler.body.bytes())?;
         let arrival = Arrival { id, protocol, fingerprinter: &config.fingerprinter, span: &span };
         let mut operation = config.engine.identify(arrival, content).await?;
 
@@ -116,7 +92,7 @@ where
     let Intake { protocol, streaming, key_in_head, looks_in_body } = intake;
     let mut key = key_in_head?;
     let mut name = |key: &Key| -> Result<RecordId, Rejection> {
-        let id = config.engine.id(&config.scope.of(head)?, &key.text()?)?;
+        let id = config.record_id(head, &key.text()?)?;
         *echo = Some(key.0.clone());
         Ok(id)
     };

@@ -3,12 +3,14 @@
 mod body;
 mod classify;
 mod config;
+mod content;
 mod engine_settings;
 #[cfg(feature = "axum")]
 mod extract;
 mod future;
 mod grpc;
 mod handler;
+mod identity;
 mod intake;
 mod key_source;
 mod keyed;
@@ -23,23 +25,21 @@ mod stream;
 
 use std::{fmt, sync::Arc};
 
-use bytes::Bytes;
-use http::request::Parts;
 use tower_layer::Layer;
 
-use self::config::Config;
 #[cfg(feature = "axum")]
 pub use self::extract::ExtractError;
 pub use self::{
     body::{RequestBody, ResponseBody},
+    content::BodyDigest,
     future::ResponseFuture,
     key_source::KeySource,
-    keyed::BodyDigest,
     render::Dialect,
     scope::Scope,
     service::Idempotency,
 };
-use crate::{engine::Engine, fingerprint::Content, store::Store};
+use self::{config::Config, content::content_of};
+use crate::{engine::Engine, store::Store};
 
 /// Makes the requests of a service safe to retry.
 ///
@@ -117,19 +117,4 @@ impl<S: Store> fmt::Debug for IdempotencyLayer<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("IdempotencyLayer").field(&self.config).finish()
     }
-}
-
-/// The path as the client sent it. `Router::nest` strips a prefix that tells endpoints apart.
-fn full_path(head: &Parts) -> &str {
-    #[cfg(feature = "axum")]
-    if let Some(axum::extract::OriginalUri(uri)) = head.extensions.get() {
-        return uri.path();
-    }
-    head.uri.path()
-}
-
-fn content_of<'a>(head: &'a Parts, body: &'a Bytes) -> Content<'a> {
-    Content::new(head.method.as_str(), full_path(head), body)
-        .query(head.uri.query().unwrap_or_default())
-        .headers(&head.headers)
 }

@@ -1,4 +1,4 @@
-//! The layer's settings for keys, content and answers.
+//! The layer's settings for keys, streams and answers.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,13 +8,12 @@ use http::{HeaderMap, Response, StatusCode, response};
 use super::{Dialect, IdempotencyLayer, KeySource, grpc::Streaming};
 use crate::{
     engine::Effect,
-    fingerprint::{Fingerprinter, Selection},
     rejection::{Code, Rejection},
-    setting::{header_name, nonzero},
+    setting::nonzero,
     store::Store,
 };
 
-/// Keys and content. Each setter panics at once on a value that makes no sense.
+/// Keys and streams. Each setter panics at once on a value that makes no sense.
 impl<S: Store> IdempotencyLayer<S> {
     /// Where keys are found, instead of the `Idempotency-Key` header.
     pub fn key_source(self, source: KeySource) -> Self {
@@ -26,47 +25,11 @@ impl<S: Store> IdempotencyLayer<S> {
         self.configure(|config| config.requires_key = true)
     }
 
-    /// Which parts of a JSON body count as its content. By default all do.
-    pub fn selection(self, selection: Selection) -> Self {
-        let fingerprinter = self.fingerprinter().selection(selection);
-        self.with_fingerprinter(fingerprinter)
-    }
-
-    /// Makes one more header count as content, such as an API version. By default none does.
-    #[track_caller]
-    pub fn fingerprint_header(self, name: impl AsRef<str>) -> Self {
-        let fingerprinter = self.fingerprinter().header(header_name(name.as_ref()));
-        self.with_fingerprinter(fingerprinter)
-    }
-
-    /// The largest body of a keyed request, in bytes, after gRPC decompression too. The default is
-    /// 4 MiB.
-    #[track_caller]
-    pub fn max_body_size(self, bytes: usize) -> Self {
-        let fingerprinter = self.fingerprinter().max_body_size(bytes);
-        self.with_fingerprinter(fingerprinter)
-    }
-
-    /// How deeply JSON or protobuf may nest, at most 512. The default is 128.
-    #[track_caller]
-    pub fn max_depth(self, depth: usize) -> Self {
-        let fingerprinter = self.fingerprinter().max_depth(depth);
-        self.with_fingerprinter(fingerprinter)
-    }
-
     /// How long the body of a keyed request may take to arrive. The default is 30 s.
     #[track_caller]
     pub fn read_timeout(self, timeout: Duration) -> Self {
         let timeout = nonzero(timeout, "read timeout");
         self.configure(|config| config.read_timeout = timeout)
-    }
-
-    /// The schema of the gRPC services inside. With it, the order of fields and of map entries makes
-    /// no difference, and streaming methods are known.
-    #[cfg(feature = "grpc")]
-    pub fn descriptors(self, descriptors: crate::fingerprint::Descriptors) -> Self {
-        let fingerprinter = self.fingerprinter().descriptors(descriptors);
-        self.with_fingerprinter(fingerprinter)
     }
 
     /// Declares a client-streaming or bidirectional gRPC method, as `/package.Service/Method`. Calls
@@ -91,14 +54,6 @@ impl<S: Store> IdempotencyLayer<S> {
             "{method:?} is not of the form /package.Service/Method"
         );
         self.configure(|config| _ = config.streams.insert(name.to_owned(), streaming))
-    }
-
-    fn fingerprinter(&self) -> Fingerprinter {
-        self.config.fingerprinter.clone()
-    }
-
-    fn with_fingerprinter(self, fingerprinter: Fingerprinter) -> Self {
-        self.configure(|config| config.fingerprinter = fingerprinter)
     }
 }
 

@@ -8,6 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use tokio::time::Instant;
 
 /// Tells one write of a record from every other.
 ///
@@ -74,6 +75,7 @@ pub struct Write {
     bytes: Opaque,
     version: Version,
     life: Life,
+    send_by: Option<Instant>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -88,13 +90,29 @@ impl Write {
 
     /// An in-flight or unknown record, which never expires.
     pub fn unsettled(bytes: Bytes, version: Version) -> Self {
-        Self { bytes: Opaque(bytes), version, life: Life::Unsettled }
+        Self { bytes: Opaque(bytes), version, life: Life::Unsettled, send_by: None }
     }
 
     /// A settled record, which expires `time_to_live` after it is written, or never.
     pub fn settled(bytes: Bytes, version: Version, time_to_live: Option<Duration>) -> Self {
         let time_to_live = time_to_live.map(|time| time.min(Self::MAX_TIME_TO_LIVE));
-        Self { bytes: Opaque(bytes), version, life: Life::Settled(time_to_live) }
+        Self { bytes: Opaque(bytes), version, life: Life::Settled(time_to_live), send_by: None }
+    }
+
+    /// Marks this write as a new claim, which is not worth sending after `deadline`.
+    #[must_use]
+    pub fn with_send_by(mut self, deadline: Instant) -> Self {
+        self.send_by = Some(deadline);
+        self
+    }
+
+    /// For a new claim, when to stop waiting for a connection and fail with
+    /// [`StoreError::not_sent`](super::StoreError::not_sent). It is a little before the caller stops
+    /// waiting.
+    ///
+    /// Every other write is `None`: it belongs to work that has begun, and should go first.
+    pub fn send_by(&self) -> Option<Instant> {
+        self.send_by
     }
 
     /// The encoded record.

@@ -11,6 +11,8 @@ pub struct StoreError(Kind);
 enum Kind {
     #[error("the store is unavailable")]
     Unavailable(#[source] BoxError),
+    #[error("the store is unavailable")]
+    NotSent(#[source] BoxError),
     #[error("the store is full")]
     Full(#[source] BoxError),
     #[error("the cursor is not one that this store gave out")]
@@ -21,6 +23,12 @@ impl StoreError {
     /// The call failed, and may or may not have taken effect. When in doubt, use this.
     pub fn unavailable(source: impl Into<BoxError>) -> Self {
         Self(Kind::Unavailable(source.into()))
+    }
+
+    /// The store is unavailable, and is certain that the call has not taken effect and never will,
+    /// as when it got no connection. A claim that fails so needs no withdrawal.
+    pub fn not_sent(source: impl Into<BoxError>) -> Self {
+        Self(Kind::NotSent(source.into()))
     }
 
     /// The store has no room, and is certain that the call changed nothing.
@@ -36,6 +44,11 @@ impl StoreError {
     /// Whether this is [`StoreError::full`].
     pub fn is_full(&self) -> bool {
         matches!(self.0, Kind::Full(_))
+    }
+
+    /// Whether the call is certain to have changed nothing, now or later.
+    pub fn changed_nothing(&self) -> bool {
+        !matches!(self.0, Kind::Unavailable(_))
     }
 
     /// Whether this is [`StoreError::invalid_cursor`].

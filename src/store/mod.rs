@@ -12,7 +12,7 @@ mod error;
 mod listing;
 mod memory;
 #[cfg(feature = "postgres")]
-pub(crate) mod postgres;
+mod postgres;
 pub(crate) mod reclaimer;
 #[cfg(feature = "redis")]
 mod redis_store;
@@ -20,6 +20,7 @@ mod redis_store;
 mod sql;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+mod transactional;
 
 use std::{sync::Arc, time::Duration};
 
@@ -40,6 +41,9 @@ pub use self::{
     error::StoreError,
     listing::{Page, Query},
     memory::MemoryStore,
+    transactional::{
+        HandlerWrites, OpenTransaction, TransactionClaim, TransactionError, TransactionalStore,
+    },
 };
 pub use crate::key::RecordId;
 
@@ -104,6 +108,12 @@ pub trait Store: Send + Sync + 'static {
     /// The stores of this crate also do so in the background.
     async fn purge(&self) -> Result<u64, StoreError>;
 
+    /// Begins a transaction on the store's own database, for a transaction step. It holds no record
+    /// until it commits. `None`, the default, says that the store has no such transactions.
+    async fn begin_transaction(&self) -> Result<Option<Box<dyn OpenTransaction>>, StoreError> {
+        Ok(None)
+    }
+
     /// How long settled records are kept unless the application says; `None` is for ever. After that
     /// their keys run anew, so only a store that cannot keep them should set a limit.
     fn default_retention(&self) -> Option<Duration> {
@@ -119,6 +129,7 @@ pub trait Store: Send + Sync + 'static {
 
 /// Lets an application choose its store at run time, as `Arc<dyn Store>`.
 // Written out, because `#[async_trait]` would box each future a second time.
+#[deny(clippy::missing_trait_methods)]
 impl<S: Store + ?Sized> Store for Arc<S> {
     fn read<'a: 'f, 'b: 'f, 'f>(&'a self, id: &'b RecordId) -> Call<'f, Option<Entry>> {
         S::read(self, id)
@@ -155,6 +166,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn purge<'a: 'f, 'f>(&'a self) -> Call<'f, u64> {
         S::purge(self)
+    }
+
+    fn begin_transaction<'a: 'f, 'f>(&'a self) -> Call<'f, Option<Box<dyn OpenTransaction>>> {
+        S::begin_transaction(self)
     }
 
     fn default_retention(&self) -> Option<Duration> {

@@ -5,7 +5,7 @@ mod pool;
 mod schema;
 #[cfg(test)]
 mod tests;
-pub(crate) mod transaction;
+mod transaction;
 
 use std::{fmt, sync::Arc};
 

@@ -16,11 +16,43 @@ use sqlx::{Connection, PgPool, postgres::PgPoolOptions};
 use tokio::{sync::Barrier, time::timeout};
 
 use self::{postgres::postgres_url, proxy::Proxy};
-use super::{
-    PostgresStore,
-    transaction::{CommitError, RecordTransaction, TransactionClaim},
+use super::PostgresStore;
+use crate::store::{
+    HandlerWrites::{self, Keep, Undo},
+    OpenTransaction, RecordId, Store, TransactionClaim, TransactionError, TransactionalStore,
+    Version, Write, Written,
 };
-use crate::store::{RecordId, Store, Version, Write, Written};
+
+/// An open transaction, with the claim that it holds.
+struct Claimed(Box<dyn OpenTransaction>, RecordId, Version);
+
+impl Claimed {
+    fn connection(&mut self) -> &mut sqlx::PgConnection {
+        self.0.connection().downcast_mut().unwrap()
+    }
+
+    async fn commit(self, record: &Write, writes: HandlerWrites) -> Result<(), TransactionError> {
+        self.0.commit(&self.1, self.2, record, writes).await
+    }
+
+    async fn rollback(self) -> Result<(), TransactionError> {
+        self.0.rollback().await
+    }
+}
+
+async fn try_begin(
+    store: &PostgresStore,
+    id: &RecordId,
+    over: Option<Version>,
+) -> Result<Claimed, Written> {
+    let claim = claim();
+    match store.claim_in_transaction(id, over, &claim).await.unwrap() {
+        TransactionClaim::Held(transaction) => {
+            Ok(Claimed(transaction, id.clone(), claim.version()))
+        }
+        TransactionClaim::Lost(written) => Err(written),
+    }
+}
 
 const LEVELS: [&str; 3] = [r"read\ committed", r"repeatable\ read", "serializable"];
 
@@ -50,25 +82,25 @@ fn done() -> Write {
     Write::settled("done".into(), Version::fresh(), None)
 }
 
-async fn begin(store: &PostgresStore, id: &RecordId, over: Option<Version>) -> RecordTransaction {
-    match store.claim_in_transaction(id, over, &claim()).await.unwrap() {
-        TransactionClaim::Claimed(transaction) => transaction,
-        TransactionClaim::Refused(written) => panic!("refused with {written:?}"),
+async fn begin(store: &PostgresStore, id: &RecordId, over: Option<Version>) -> Claimed {
+    match try_begin(store, id, over).await {
+        Ok(transaction) => transaction,
+        Err(written) => panic!("refused with {written:?}"),
     }
 }
 
 async fn refusal(store: &PostgresStore, id: &RecordId, over: Option<Version>) -> Written {
-    match store.claim_in_transaction(id, over, &claim()).await.unwrap() {
-        TransactionClaim::Claimed(_) => panic!("claimed"),
-        TransactionClaim::Refused(written) => written,
+    match try_begin(store, id, over).await {
+        Ok(_) => panic!("claimed"),
+        Err(written) => written,
     }
 }
 
-async fn run(transaction: &mut RecordTransaction, sql: &'static str) -> sqlx::Result<()> {
+async fn run(transaction: &mut Claimed, sql: &'static str) -> sqlx::Result<()> {
     sqlx::raw_sql(sql).execute(transaction.connection()).await.map(drop)
 }
 
-async fn ordered(store: &PostgresStore) -> RecordTransaction {
+async fn ordered(store: &PostgresStore) -> Claimed {
     let mut transaction = begin(store, &id("k"), None).await;
     run(&mut transaction, "INSERT INTO orders VALUES (1)").await.unwrap();
     transaction
@@ -84,11 +116,11 @@ async fn state(store: &PostgresStore) -> (i64, bool) {
 async fn until_free(store: &PostgresStore, id: &RecordId) {
     let free = async {
         loop {
-            match store.claim_in_transaction(id, None, &claim()).await.unwrap() {
-                TransactionClaim::Claimed(transaction) => {
+            match try_begin(store, id, None).await {
+                Ok(transaction) => {
                     return transaction.rollback().await.unwrap();
                 }
-                TransactionClaim::Refused(_) => tokio::time::sleep(Duration::from_millis(5)).await,
+                Err(_) => tokio::time::sleep(Duration::from_millis(5)).await,
             }
         }
     };
@@ -103,7 +135,7 @@ async fn an_open_claim_locks_out_both_modes_and_then_replays() {
         assert!(matches!(refusal(&store, &id, None).await, Written::Locked));
         assert!(matches!(store.insert(&id, &claim()).await.unwrap(), Written::Locked));
         assert_eq!(state(&store).await, (0, false));
-        transaction.commit(&done(), true).await.unwrap();
+        transaction.commit(&done(), Keep).await.unwrap();
         assert_eq!(state(&store).await, (1, true));
         for replay in join_all((0..16).map(|_| refusal(&store, &id, None))).await {
             assert!(matches!(replay, Written::Mismatch(Some(entry)) if entry.bytes() == "done"));
@@ -123,11 +155,11 @@ async fn a_claim_takes_over_only_the_expected_version_or_an_expired_row() {
         assert!(matches!(refusal(&store, &id, Some(first.version())).await, Written::Locked));
         assert!(matches!(refusal(&store, &id, None).await, Written::Mismatch(Some(_))));
         let brief = Write::settled("".into(), other, Some(Duration::from_millis(1)));
-        transaction.commit(&brief, true).await.unwrap();
+        transaction.commit(&brief, Keep).await.unwrap();
 
         tokio::time::sleep(Duration::from_millis(5)).await;
         assert!(matches!(refusal(&store, &id, Some(other)).await, Written::Mismatch(None)));
-        ordered(&store).await.commit(&done(), true).await.unwrap();
+        ordered(&store).await.commit(&done(), Keep).await.unwrap();
         assert_eq!(state(&store).await, (1, true));
     }
 }
@@ -142,10 +174,10 @@ async fn racing_claims_of_both_modes_win_once() {
                     let written = if racer == 7 {
                         store.insert(&id, &done()).await.unwrap()
                     } else {
-                        match store.claim_in_transaction(&id, None, &claim()).await.unwrap() {
-                            TransactionClaim::Refused(written) => written,
-                            TransactionClaim::Claimed(transaction) => {
-                                transaction.commit(&done(), true).await.unwrap();
+                        match try_begin(&store, &id, None).await {
+                            Err(written) => written,
+                            Ok(transaction) => {
+                                transaction.commit(&done(), Keep).await.unwrap();
                                 Written::Applied
                             }
                         }
@@ -182,7 +214,7 @@ async fn different_keys_do_not_abort_each_other_under_serializable() {
             let locks = sqlx::query_scalar::<_, i64>(locks).fetch_one(transaction.connection());
             assert_eq!(locks.await.unwrap(), 0);
             all_open.wait().await;
-            transaction.commit(&done(), true).await.unwrap();
+            transaction.commit(&done(), Keep).await.unwrap();
         }))
         .await;
     }
@@ -193,7 +225,7 @@ async fn a_transaction_can_run_in_a_spawned_task() {
     let store = store(LEVELS[0], 1).await;
     let task = tokio::spawn(async move {
         let transaction = begin(&store, &id("k"), None).await;
-        transaction.commit(&done(), false).await.unwrap();
+        transaction.commit(&done(), Undo).await.unwrap();
         state(&store).await
     });
     assert_eq!(task.await.unwrap(), (0, true));
@@ -204,12 +236,15 @@ async fn a_failed_statement_can_be_recorded_but_not_kept() {
     let store = store(LEVELS[0], 1).await;
     let mut transaction = ordered(&store).await;
     run(&mut transaction, "SELECT 1 / 0").await.unwrap_err();
-    assert!(matches!(transaction.commit(&done(), true).await, Err(CommitError::RolledBack(_))));
+    assert!(matches!(
+        transaction.commit(&done(), Keep).await,
+        Err(TransactionError::RolledBack(_))
+    ));
     assert_eq!(state(&store).await, (0, false));
 
     let mut transaction = ordered(&store).await;
     run(&mut transaction, "SELECT 1 / 0").await.unwrap_err();
-    transaction.commit(&done(), false).await.unwrap();
+    transaction.commit(&done(), Undo).await.unwrap();
     assert_eq!(state(&store).await, (0, true));
 }
 
@@ -218,7 +253,10 @@ async fn a_commit_that_the_server_rejects_is_rolled_back() {
     let store = store(LEVELS[0], 1).await;
     let mut transaction = ordered(&store).await;
     run(&mut transaction, "INSERT INTO orders VALUES (1)").await.unwrap();
-    assert!(matches!(transaction.commit(&done(), true).await, Err(CommitError::RolledBack(_))));
+    assert!(matches!(
+        transaction.commit(&done(), Keep).await,
+        Err(TransactionError::RolledBack(_))
+    ));
     assert_eq!(state(&store).await, (0, false));
 }
 
@@ -228,22 +266,22 @@ async fn a_lost_reply_to_commit_is_in_doubt() {
     let store = store_at(&proxy.url(), 1).await;
     let transaction = ordered(&store).await;
     proxy.drop_reply_to("COMMIT");
-    assert!(matches!(transaction.commit(&done(), true).await, Err(CommitError::InDoubt(_))));
+    assert!(matches!(transaction.commit(&done(), Keep).await, Err(TransactionError::InDoubt(_))));
     assert_eq!(state(&store).await, (1, true));
 }
 
 #[tokio::test]
 async fn a_handler_that_ends_the_transaction_never_gets_a_record_without_its_writes() {
     let store = store(LEVELS[0], 1).await;
-    for (sql, keep) in [("ROLLBACK", true), ("ROLLBACK; BEGIN", true), ("ROLLBACK", false)] {
+    for (sql, keep) in [("ROLLBACK", Keep), ("ROLLBACK; BEGIN", Keep), ("ROLLBACK", Undo)] {
         let mut transaction = ordered(&store).await;
         run(&mut transaction, sql).await.unwrap();
-        assert!(matches!(transaction.commit(&done(), keep).await, Err(CommitError::Escaped)));
+        assert!(matches!(transaction.commit(&done(), keep).await, Err(TransactionError::Escaped)));
         assert_eq!(state(&store).await, (0, false));
     }
     let mut transaction = ordered(&store).await;
     run(&mut transaction, "COMMIT").await.unwrap();
-    transaction.commit(&done(), true).await.unwrap();
+    transaction.commit(&done(), Keep).await.unwrap();
     assert_eq!(state(&store).await, (1, true));
 }
 
@@ -282,7 +320,7 @@ async fn no_dropped_future_leaves_a_transaction_open_in_the_pool() {
     for polls in 1.. {
         let finished = {
             let mut whole = std::pin::pin!(async {
-                begin(&store, &id(polls), None).await.commit(&done(), false).await.unwrap();
+                begin(&store, &id(polls), None).await.commit(&done(), Undo).await.unwrap();
             });
             let mut left = polls;
             std::future::poll_fn(|context| {

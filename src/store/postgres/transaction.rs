@@ -1,7 +1,8 @@
 //! A record that commits together with its handler's writes.
 
-use std::time::Duration;
+use std::{any::Any, time::Duration};
 
+use async_trait::async_trait;
 use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transaction};
 use tokio::{task::JoinHandle, time::timeout};
 
@@ -11,7 +12,8 @@ use super::{
     pool::{failure, is_serialization_failure, rejection},
 };
 use crate::store::{
-    Entry, RecordId, StoreError, Version, Write, Written,
+    Entry, HandlerWrites, OpenTransaction, RecordId, StoreError, TransactionClaim,
+    TransactionError, TransactionalStore, Version, Write, Written,
     reclaimer::Reclaim,
     sql::{Argument, bind, write_arguments},
 };
@@ -26,30 +28,9 @@ const MAX_ATTEMPTS: usize = 16;
 const ROLLBACK_GRACE: Duration = Duration::from_millis(500);
 const TERMINATE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(crate) enum TransactionClaim {
-    Claimed(RecordTransaction),
-    /// A mismatch or [`Written::Locked`]. The transaction has ended.
-    Refused(Written),
-}
-
-#[derive(Debug)]
-pub(crate) enum CommitError {
-    /// It is certain that nothing was committed.
-    RolledBack(StoreError),
-    /// The handler's writes may have been committed.
-    InDoubt(StoreError),
-    /// The handler ended the transaction itself, so writes may have been committed with no record.
-    Escaped,
-}
-
-/// The handler had ended the transaction itself, so a rollback did not undo what it wrote afterwards.
-#[derive(Debug)]
-pub(crate) struct Escaped;
-
-impl PostgresStore {
-    /// Begins a transaction and writes the claim in it: over the `expected` version, or where there
-    /// is no live row.
-    pub(crate) async fn claim_in_transaction(
+#[async_trait]
+impl TransactionalStore for PostgresStore {
+    async fn claim_in_transaction(
         &self,
         id: &RecordId,
         expected: Option<Version>,
@@ -72,22 +53,20 @@ impl PostgresStore {
             };
             if let Some(Attempt { applied: Some(number), .. }) = attempt {
                 sqlx::raw_sql(SAVEPOINT).execute(&mut *transaction).await.map_err(failure)?;
-                return Ok(TransactionClaim::Claimed(RecordTransaction {
+                return Ok(TransactionClaim::Held(Box::new(RecordTransaction {
                     transaction: Some(transaction),
                     number,
                     store: self.clone(),
-                    id: id.clone(),
-                    claim: write.version(),
-                }));
+                })));
             }
             // Awaited, so that the caller's next claim does not meet this one's lock.
             transaction.rollback().await.map_err(failure)?;
             let Some(Attempt { found, locked, .. }) = attempt else { continue };
             let differs = found.as_ref().map(Entry::version) != expected;
             if differs && (found.is_some() || !locked) {
-                return Ok(TransactionClaim::Refused(Written::Mismatch(found)));
+                return Ok(TransactionClaim::Lost(Written::Mismatch(found)));
             } else if locked {
-                return Ok(TransactionClaim::Refused(Written::Locked));
+                return Ok(TransactionClaim::Lost(Written::Locked));
             }
             // The row in the way has expired, or was committed after the statement began.
             takes_over = true;
@@ -97,74 +76,82 @@ impl PostgresStore {
 }
 
 /// An open transaction that holds a claim. Dropping it rolls it back in the background.
-pub(crate) struct RecordTransaction {
+struct RecordTransaction {
     /// Taken only as the transaction ends.
     transaction: Option<Transaction<'static, Postgres>>,
     /// What `txid_current()` gave.
     number: i64,
     store: PostgresStore,
-    id: RecordId,
-    claim: Version,
 }
 
-impl RecordTransaction {
-    pub(crate) fn connection(&mut self) -> &mut PgConnection {
-        self.transaction.as_mut().expect("ending the transaction consumes it")
+#[async_trait]
+impl OpenTransaction for RecordTransaction {
+    fn connection(&mut self) -> &mut (dyn Any + Send) {
+        &mut **self.transaction.as_mut().expect("ending the transaction consumes it")
     }
 
-    /// Replaces the claim with the final record and commits, with or without the handler's writes.
-    pub(crate) async fn commit(
-        mut self,
+    async fn commit(
+        mut self: Box<Self>,
+        id: &RecordId,
+        claim: Version,
         write: &Write,
-        keep_handler_writes: bool,
-    ) -> Result<(), CommitError> {
+        writes: HandlerWrites,
+    ) -> Result<(), TransactionError> {
         // This also proves that the transaction is not aborted, where COMMIT would quietly roll back.
-        if let Err(error) = self.settle(write, keep_handler_writes).await {
-            return Err(self.rollback().await.map_or(CommitError::Escaped, |()| error));
+        if let Err(error) = self.settle(id, claim, write, writes).await {
+            return Err(self.rollback().await.map_or(TransactionError::Escaped, |()| error));
         }
         let transaction = self.transaction.take().expect("ending the transaction consumes it");
         transaction.commit().await.map_err(|error| match rejection(&error) {
-            Some(code) if !leaves_commit_in_doubt(code) => CommitError::RolledBack(failure(error)),
-            _ => CommitError::InDoubt(StoreError::unavailable(error)),
+            Some(code) if !leaves_commit_in_doubt(code) => {
+                TransactionError::RolledBack(failure(error))
+            }
+            _ => TransactionError::InDoubt(StoreError::unavailable(error)),
         })
     }
 
+    async fn rollback(mut self: Box<Self>) -> Result<(), TransactionError> {
+        let Some(task) = self.start_rollback() else { return Ok(()) };
+        task.await.unwrap_or(Ok(()))
+    }
+}
+
+impl RecordTransaction {
     async fn settle(
         &mut self,
+        id: &RecordId,
+        claim: Version,
         write: &Write,
-        keep_handler_writes: bool,
-    ) -> Result<(), CommitError> {
-        let Self { transaction, number, store, id, claim } = self;
-        let connection: &mut PgConnection = transaction.as_mut().ok_or(CommitError::Escaped)?;
-        if !keep_handler_writes {
+        writes: HandlerWrites,
+    ) -> Result<(), TransactionError> {
+        let Self { transaction, number, store } = self;
+        let connection: &mut PgConnection =
+            transaction.as_mut().ok_or(TransactionError::Escaped)?;
+        if writes == HandlerWrites::Undo {
             let undone = sqlx::raw_sql(ROLL_BACK_HANDLER).execute(&mut *connection).await;
             undone.map_err(|error| match lacks_savepoint(&error) {
-                true => CommitError::Escaped,
-                false => CommitError::RolledBack(failure(error)),
+                true => TransactionError::Escaped,
+                false => TransactionError::RolledBack(failure(error)),
             })?;
         }
-        let claim = Argument::from(*claim);
+        let claim = Argument::from(claim);
         let arguments = write_arguments(id, write, &[Argument::Integer(Some(*number)), claim]);
         let settled = bind(&store.claims.settle, &arguments).execute(&mut *connection).await;
-        if settled.map_err(|error| CommitError::RolledBack(failure(error)))?.rows_affected() == 1 {
+        if settled.map_err(|error| TransactionError::RolledBack(failure(error)))?.rows_affected()
+            == 1
+        {
             return Ok(());
         }
         // If the handler committed, its writes stand, and so does the claim, which can be settled.
         let arguments = write_arguments(id, write, &[claim]);
         match bind(&store.table.statements.replace, &arguments).execute(connection).await {
             Ok(replaced) if replaced.rows_affected() == 1 => Ok(()),
-            _ => Err(CommitError::Escaped),
+            _ => Err(TransactionError::Escaped),
         }
     }
 
-    /// Undoes the claim and the handler's writes, and frees the id.
-    pub(crate) async fn rollback(mut self) -> Result<(), Escaped> {
-        let Some(task) = self.start_rollback() else { return Ok(()) };
-        task.await.unwrap_or(Ok(()))
-    }
-
     /// In a task of its own, so that it finishes whoever stops waiting for it.
-    fn start_rollback(&mut self) -> Option<JoinHandle<Result<(), Escaped>>> {
+    fn start_rollback(&mut self) -> Option<JoinHandle<Result<(), TransactionError>>> {
         let mut transaction = self.transaction.take()?;
         let (pool, number) = (self.store.pool().clone(), self.number);
         Some(tokio::runtime::Handle::try_current().ok()?.spawn(async move {
@@ -181,7 +168,7 @@ impl RecordTransaction {
                         .warn("an abandoned transaction may hold its key until its statement ends");
                 }
             }
-            if has_escaped { Err(Escaped) } else { Ok(()) }
+            if has_escaped { Err(TransactionError::Escaped) } else { Ok(()) }
         }))
     }
 }

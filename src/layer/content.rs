@@ -1,0 +1,110 @@
+//! What counts as a request's content, and the layer's settings for it.
+
+use bytes::Bytes;
+use http::request::Parts;
+
+use super::{IdempotencyLayer, config::Config};
+use crate::{
+    fingerprint::{Content, Fingerprinter, Selection},
+    rejection::Rejection,
+    setting::header_name,
+    store::Store,
+};
+
+/// A request extension that stands for the body in the fingerprint, so that the body streams to the
+/// handler unbuffered and without a size limit.
+///
+/// Insert it outside the layer. The layer trusts it: the handler should check it against the body.
+///
+/// ```
+/// use tower_idempotency::BodyDigest;
+///
+/// # let (mut request, sha256_of_upload) = (http::Request::new(()), [0; 32]);
+/// request.extensions_mut().insert(BodyDigest::from_bytes(sha256_of_upload));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BodyDigest([u8; 32]);
+
+impl BodyDigest {
+    /// Any 32 bytes that differ whenever the bodies do.
+    pub const fn from_bytes(digest: [u8; 32]) -> Self {
+        Self(digest)
+    }
+}
+
+impl Config {
+    /// The content of a keyed request. This is asked before anything is claimed.
+    pub(super) fn content<'a>(
+        &self,
+        head: &'a Parts,
+        body: &'a Bytes,
+    ) -> Result<Content<'a>, Rejection> {
+        let content = content_of(head, body);
+        Ok(match head.extensions.get() {
+            Some(BodyDigest(digest)) => content.body_digest(*digest),
+            None => content,
+        })
+    }
+}
+
+/// The path as the client sent it. `Router::nest` strips a prefix that tells endpoints apart.
+pub(super) fn full_path(head: &Parts) -> &str {
+    #[cfg(feature = "axum")]
+    if let Some(axum::extract::OriginalUri(uri)) = head.extensions.get() {
+        return uri.path();
+    }
+    head.uri.path()
+}
+
+pub(super) fn content_of<'a>(head: &'a Parts, body: &'a Bytes) -> Content<'a> {
+    Content::new(head.method.as_str(), full_path(head), body)
+        .query(head.uri.query().unwrap_or_default())
+        .headers(&head.headers)
+}
+
+/// Content. Each setter panics at once on a value that makes no sense.
+impl<S: Store> IdempotencyLayer<S> {
+    /// Which parts of a JSON body count as its content. By default all do.
+    pub fn selection(self, selection: Selection) -> Self {
+        let fingerprinter = self.fingerprinter().selection(selection);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// Makes one more header count as content, such as an API version. By default none does.
+    #[track_caller]
+    pub fn fingerprint_header(self, name: impl AsRef<str>) -> Self {
+        let fingerprinter = self.fingerprinter().header(header_name(name.as_ref()));
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// The largest body of a keyed request, in bytes, after gRPC decompression too. The default is
+    /// 4 MiB.
+    #[track_caller]
+    pub fn max_body_size(self, bytes: usize) -> Self {
+        let fingerprinter = self.fingerprinter().max_body_size(bytes);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// How deeply JSON or protobuf may nest, at most 512. The default is 128.
+    #[track_caller]
+    pub fn max_depth(self, depth: usize) -> Self {
+        let fingerprinter = self.fingerprinter().max_depth(depth);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// The schema of the gRPC services inside. With it, the order of fields and of map entries makes
+    /// no difference, and streaming methods are known.
+    #[cfg(feature = "grpc")]
+    pub fn descriptors(self, descriptors: crate::fingerprint::Descriptors) -> Self {
+        let fingerprinter = self.fingerprinter().descriptors(descriptors);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    fn fingerprinter(&self) -> Fingerprinter {
+        self.config.fingerprinter.clone()
+    }
+
+    fn with_fingerprinter(self, fingerprinter: Fingerprinter) -> Self {
+        self.configure(|config| config.fingerprinter = fingerprinter)
+    }
+}
