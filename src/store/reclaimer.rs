@@ -17,17 +17,17 @@ pub(crate) trait Reclaim: Send + Sync + Sized + 'static {
 
     fn reclaim(&self) -> impl Future<Output = ()> + Send;
 
-    /// Starts the background task unless it runs. It starts on use, because a constructor may be
-    /// called outside a runtime, and again after its runtime has shut down.
+    /// Starts the background task unless it runs.
     fn keep_reclaiming(self: &Arc<Self>) {
-        let running = &self.reclaimer().running;
-        if running.load(Ordering::Relaxed) {
-            return;
-        }
-        if let Ok(runtime) = tokio::runtime::Handle::try_current()
-            && !running.swap(true, Ordering::Relaxed)
-        {
-            runtime.spawn(Task(Arc::downgrade(self)).run());
+        self.reclaimer().keep_running(|| reclaim_while_alive(Arc::downgrade(self)));
+    }
+}
+
+async fn reclaim_while_alive(subject: Weak<impl Reclaim>) {
+    while let Some(pause) = subject.upgrade().map(|subject| subject.pause()) {
+        tokio::time::sleep(pause).await;
+        if let Some(subject) = subject.upgrade() {
+            subject.reclaim().await;
         }
     }
 }
@@ -35,26 +35,35 @@ pub(crate) trait Reclaim: Send + Sync + Sized + 'static {
 /// Remembers whether a subject's task runs.
 #[derive(Debug, Default)]
 pub(crate) struct Reclaimer {
-    running: AtomicBool,
+    running: Arc<AtomicBool>,
 }
 
-struct Task<T: Reclaim>(Weak<T>);
-
-impl<T: Reclaim> Task<T> {
-    async fn run(self) {
-        while let Some(pause) = self.0.upgrade().map(|subject| subject.pause()) {
-            tokio::time::sleep(pause).await;
-            if let Some(subject) = self.0.upgrade() {
-                subject.reclaim().await;
-            }
+impl Reclaimer {
+    /// Spawns the task unless it runs. It starts on use, because a constructor may be called
+    /// outside a runtime, and again after its runtime has shut down.
+    pub(crate) fn keep_running<F>(&self, task: impl FnOnce() -> F)
+    where
+        F: Future<Output = ()> + Send + 'static,
+    {
+        if self.running.load(Ordering::Relaxed) {
+            return;
+        }
+        if let Ok(runtime) = tokio::runtime::Handle::try_current()
+            && !self.running.swap(true, Ordering::Relaxed)
+        {
+            let (running, task) = (Running(self.running.clone()), task());
+            runtime.spawn(async move {
+                let _running = running;
+                task.await;
+            });
         }
     }
 }
 
-impl<T: Reclaim> Drop for Task<T> {
+struct Running(Arc<AtomicBool>);
+
+impl Drop for Running {
     fn drop(&mut self) {
-        if let Some(subject) = self.0.upgrade() {
-            subject.reclaimer().running.store(false, Ordering::Relaxed);
-        }
+        self.0.store(false, Ordering::Relaxed);
     }
 }
