@@ -10,6 +10,8 @@ mod durable;
 mod entry;
 mod error;
 mod listing;
+#[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
+mod marker;
 mod memory;
 #[cfg(feature = "postgres")]
 mod postgres;

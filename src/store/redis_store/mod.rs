@@ -17,6 +17,7 @@ use self::{
 };
 use super::{
     Entry, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
+    marker::Marker,
     reclaimer::{Reclaim, Reclaimer},
 };
 
@@ -41,6 +42,7 @@ struct Shared {
     prefix: String,
     buckets: [Bucket; 256],
     reclaimer: Reclaimer,
+    marker: Marker,
 }
 
 /// The server's time, and the value of a record's key.
@@ -76,6 +78,7 @@ impl RedisStore {
             prefix: prefix.to_owned(),
             buckets: Bucket::all(prefix),
             reclaimer: Reclaimer::default(),
+            marker: Marker::default(),
         }))
     }
 
@@ -92,6 +95,7 @@ impl RedisStore {
         write: &Write,
     ) -> Result<Written, StoreError> {
         self.0.keep_reclaiming();
+        self.0.marker.watch(&self.0, Self);
         let (bucket, key) = self.locate(id);
         let keys = [&key, &bucket.unsettled, &bucket.settled, &bucket.expiring];
         let millis_to_live = write.millis_to_live();
