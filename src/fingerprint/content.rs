@@ -31,6 +31,7 @@ pub struct Content<'a> {
     pub(super) method: &'a str,
     pub(super) path: &'a str,
     pub(super) query: &'a str,
+    pub(super) authority: Option<&'a str>,
     pub(super) body: &'a Bytes,
     pub(super) body_digest: Option<[u8; 32]>,
     pub(super) always_json: bool,
@@ -40,7 +41,16 @@ pub struct Content<'a> {
 impl<'a> Content<'a> {
     /// A request with no query and no headers. `path` is the full path, as it was sent.
     pub fn new(method: &'a str, path: &'a str, body: &'a Bytes) -> Self {
-        Self { method, path, query: "", body, body_digest: None, always_json: false, headers: None }
+        Self {
+            method,
+            path,
+            query: "",
+            authority: None,
+            body,
+            body_digest: None,
+            always_json: false,
+            headers: None,
+        }
     }
 
     /// Sets the query, without its `?`. An empty query is the same as none.
@@ -64,6 +74,11 @@ impl<'a> Content<'a> {
         Self { always_json: true, ..self }
     }
 
+    /// Sets the authority of the request's URI, which is where HTTP/2 has the host.
+    pub(crate) fn authority(self, authority: Option<&'a str>) -> Self {
+        Self { authority, ..self }
+    }
+
     /// The method and the path.
     pub(crate) fn endpoint(&self) -> (&'a str, &'a str) {
         (self.method, self.path)
@@ -71,6 +86,11 @@ impl<'a> Content<'a> {
 
     pub(super) fn content_type(&self) -> &'a [u8] {
         self.first_value(&CONTENT_TYPE)
+    }
+
+    /// The type that the body is read as.
+    pub(super) fn body_type(&self) -> &'a [u8] {
+        if self.always_json { b"application/json" } else { self.content_type() }
     }
 
     /// Empty unless the request is gRPC, which spares all others the lookup.

@@ -1,25 +1,29 @@
 //! The settings, and the frame that holds the canonical forms together.
 
-use http::HeaderName;
+use std::num::NonZeroU64;
+
+use http::{HeaderName, header::HOST};
 
 #[cfg(feature = "grpc")]
 use super::Descriptors;
 use super::{
     Content, ContentError, Fingerprint, KeyLookupError, Pointer, RawDigest, Selection,
     error::Stop,
-    form,
+    form::Form,
     grpc::{Message, Messages},
     hasher::Hasher,
+    interpretation::Interpretation,
     json,
     media::{self, Media},
     multipart,
+    selection::Shadowed,
 };
 
 /// The version of the algorithm, which is a stored format.
 const VERSION: u8 = 1;
 
 /// The highest `max_depth`. The parsers recurse, and this many levels fit in a small stack.
-const DEPTH_CEILING: usize = 512;
+pub(super) const DEPTH_CEILING: usize = 512;
 
 /// The byte before a body or a gRPC message that says which form it is in.
 mod kind {
@@ -56,6 +60,9 @@ mod kind {
 #[must_use]
 pub struct Fingerprinter {
     selection: Selection,
+    shadowed: Vec<Shadowed>,
+    /// Sorted, each once.
+    excluded_query: Vec<String>,
     /// In order of name, each once.
     headers: Vec<HeaderName>,
     max_depth: usize,
@@ -77,6 +84,8 @@ impl Fingerprinter {
     pub fn new() -> Self {
         Self {
             selection: Selection::new(),
+            shadowed: Vec::new(),
+            excluded_query: Vec::new(),
             headers: Vec::new(),
             max_depth: 128,
             max_body_size: 4 << 20,
@@ -89,7 +98,7 @@ impl Fingerprinter {
 
     /// Sets the parts of a JSON body that count.
     pub fn selection(self, selection: Selection) -> Self {
-        Self { selection, ..self }.with_settings_digest()
+        Self { shadowed: selection.shadowed(), selection, ..self }.with_settings_digest()
     }
 
     /// Adds a header whose values count.
@@ -141,7 +150,7 @@ impl Fingerprinter {
         hasher.byte(VERSION);
         hasher.framed(content.method);
         hasher.framed(content.path);
-        form::write(&mut hasher, content.query.as_bytes());
+        Form::parse(content.query.as_bytes(), &self.excluded_query).write(&mut hasher);
         for name in self.headers.iter().filter(|name| content.values(name).next().is_some()) {
             hasher.framed(name);
             hasher.list(content.values(name));
@@ -165,8 +174,7 @@ impl Fingerprinter {
         content: &Content<'_>,
     ) -> Result<bool, ContentError> {
         let body = &content.body[..];
-        let content_type =
-            if content.always_json { b"application/json" } else { content.content_type() };
+        let content_type = content.body_type();
         match Media::of(content_type) {
             Media::Json if media::reads_as_utf8(content_type, body) => {
                 let parsed = json::parse(body, self.selection.root(), self.max_depth, |document| {
@@ -177,7 +185,7 @@ impl Fingerprinter {
             }
             Media::Form => {
                 hasher.byte(kind::FORM);
-                form::write(hasher, body);
+                Form::parse(body, &[]).write(hasher);
             }
             Media::Multipart => {
                 let sections = media::boundary(content_type)
@@ -268,6 +276,19 @@ impl Fingerprinter {
 
     pub(crate) fn raw(&self, content: Content<'_>) -> RawDigest {
         RawDigest::new(&content, &self.headers)
+    }
+
+    /// A digest of what must match besides the fingerprint, between requests under equal settings.
+    /// It is 1 for most requests.
+    #[allow(dead_code)]
+    pub(crate) fn interpretation(&self, content: Content<'_>) -> NonZeroU64 {
+        let mut interpretation = Interpretation::default();
+        if self.headers.contains(&HOST) {
+            interpretation.add_authority(&content);
+        }
+        interpretation.add_query(content.query, &self.excluded_query);
+        interpretation.add_body(&content, &self.shadowed);
+        interpretation.finish()
     }
 
     /// A short digest of all that decides a fingerprint besides the request.

@@ -26,6 +26,7 @@
 //! # Ok::<(), tower_idempotency::fingerprint::ContentError>(())
 //! ```
 
+mod brackets;
 mod content;
 mod digest;
 mod error;
@@ -33,6 +34,7 @@ mod fingerprinter;
 mod form;
 mod grpc;
 mod hasher;
+mod interpretation;
 mod json;
 mod media;
 mod multipart;
@@ -44,6 +46,8 @@ mod selection;
 #[cfg(test)]
 mod tests;
 
+#[allow(unused_imports)]
+pub(crate) use self::media::is_connect_stream;
 #[cfg(feature = "grpc")]
 pub use self::protobuf::{Descriptors, InvalidDescriptors};
 pub use self::{

@@ -52,6 +52,14 @@ pub(super) struct Node {
     pub(super) children: Vec<(Token, Node)>,
 }
 
+/// A covered pointer that an excluded one hides from the fingerprint.
+#[derive(Clone, Debug)]
+pub(super) struct Shadowed {
+    pub(super) pointer: Pointer,
+    /// The selection from there down.
+    pub(super) node: Node,
+}
+
 impl Selection {
     /// A selection in which everything counts.
     pub fn new() -> Self {
@@ -83,6 +91,9 @@ impl Selection {
     /// member whose name starts with what precedes it.
     ///
     /// An object on the way to an excluded pointer equals an absent one if nothing else is in it.
+    ///
+    /// The layer and jobs still compare a covered pointer that lies within an excluded one, though
+    /// it is not part of the [`Fingerprint`](super::Fingerprint).
     ///
     /// # Errors
     ///
@@ -135,6 +146,21 @@ impl Selection {
 
     pub(super) fn root(&self) -> &Node {
         &self.root
+    }
+
+    /// In order of pointer.
+    pub(super) fn shadowed(&self) -> Vec<Shadowed> {
+        let shadowed = |text: &String| {
+            let pointer = Pointer::parse(text).ok()?;
+            let (mut node, mut is_excluded) = (&self.root, false);
+            for token in pointer.tokens() {
+                is_excluded |= node.excluded_prefixes.iter().any(|it| token.name.starts_with(it));
+                node = &node.children.iter().find(|(known, _)| known == token)?.1;
+                is_excluded |= node.excluded;
+            }
+            is_excluded.then(|| Shadowed { pointer, node: node.clone() })
+        };
+        BTreeSet::from_iter(&self.covers).into_iter().filter_map(shadowed).collect()
     }
 
     pub(super) fn write_settings(&self, hasher: &mut Hasher) {

@@ -1,7 +1,7 @@
 //! What counts as a request's content, and the layer's settings for it.
 
 use bytes::Bytes;
-use http::request::Parts;
+use http::{request::Parts, uri::Authority};
 
 use super::{IdempotencyLayer, config::Config};
 use crate::{
@@ -59,6 +59,7 @@ pub(super) fn full_path(head: &Parts) -> &str {
 pub(super) fn content_of<'a>(head: &'a Parts, body: &'a Bytes) -> Content<'a> {
     Content::new(head.method.as_str(), full_path(head), body)
         .query(head.uri.query().unwrap_or_default())
+        .authority(head.uri.authority().map(Authority::as_str))
         .headers(&head.headers)
 }
 

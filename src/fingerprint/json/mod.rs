@@ -8,12 +8,13 @@ mod key;
 mod number;
 mod order;
 mod parser;
+mod search;
 mod select;
 mod string;
 
 use std::cell::RefCell;
 
-pub(super) use self::key::key;
+pub(super) use self::{key::key, search::find};
 use self::{order::Order, parser::Parser};
 use super::{
     error::Stop,

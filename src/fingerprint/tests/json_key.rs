@@ -23,6 +23,13 @@ fn the_key_is_found_however_the_body_is_spelled() {
 }
 
 #[test]
+fn an_integer_is_the_key_of_its_digits_however_many_they_are() {
+    for digits in ["0", "10000", "-7", "123456789012345678901234567890"] {
+        assert_eq!(key("/k", format!("{{\"k\": {digits}\r\n}}")), Ok(Some(digits.into())));
+    }
+}
+
+#[test]
 fn a_flaw_elsewhere_in_the_body_does_not_hide_the_key() {
     let deep = format!(r#"{{"a":{}{},"k":"x"}}"#, "[".repeat(100_000), "]".repeat(100_000));
     let bodies: [&[u8]; 5] = [
@@ -39,7 +46,7 @@ fn a_flaw_elsewhere_in_the_body_does_not_hide_the_key() {
 
 #[test]
 fn a_body_without_the_member_has_no_key() {
-    let bodies = r#"{} [] 1 {"k":"x"} {"o":null} {"o":"k"} {"o":["k"]} {"o":{"K":"x"}} {"o":{},"o":{}}
+    let bodies = r#"{} [] 1 {"k":"x"} {"o":null} {"o":{"k":null}} {"o":"k"} {"o":["k"]} {"o":{"K":"x"}} {"o":{},"o":{}}
         o=1 {"o":{"k":"x {"o":{"k":"x\ {"o" {"o"{"k":"x"}} {"a":] {"o":[}"#;
     for body in bodies.split_whitespace().chain([""]) {
         assert_eq!(key("/o/k", body), Ok(None), "{body}");
@@ -50,8 +57,12 @@ fn a_body_without_the_member_has_no_key() {
 #[test]
 fn a_key_that_is_no_string_or_is_in_doubt_is_refused() {
     for (body, problem) in [
-        (r#"{"o":{"k":1}}"#, Problem::NotAString),
-        (r#"{"o":{"k":null}}"#, Problem::NotAString),
+        (r#"{"o":{"k":1.0}}"#, Problem::NotAString),
+        (r#"{"o":{"k":1e4}}"#, Problem::NotAString),
+        (r#"{"o":{"k":007}}"#, Problem::NotAString),
+        (r#"{"o":{"k":-0}}"#, Problem::NotAString),
+        (r#"{"o":{"k":true}}"#, Problem::NotAString),
+        (r#"{"o":{"k":"x","k":null}}"#, Problem::Repeated),
         (r#"{"o":{"k":["x"]}}"#, Problem::NotAString),
         (r#"{"o":{"k":"\ud800"}}"#, Problem::NotUtf8),
         (r#"{"o":{"k":"x","\u006b":"x"}}"#, Problem::Repeated),

@@ -134,8 +134,8 @@ async fn a_key_comes_from_the_body_whatever_its_content_type() {
 async fn a_bad_body_key_is_refused_with_its_cause() {
     let app = App::new(&body_key_layer());
     for (request, cause) in [
-        (in_body(r#"{"options":{"key":17}}"#), "is not a string"),
-        (in_body(r#"{"options":{"key":null}}"#), "is not a string"),
+        (in_body(r#"{"options":{"key":1.5}}"#), "is not a string"),
+        (in_body(r#"{"options":{"key":true}}"#), "is not a string"),
         (in_body(r#"{"options":{"key":" "}}"#), "is blank"),
         (in_body(r#"{"options":{"key":""}}"#), "is empty"),
         (in_body(r#"{"options":{"key":"a\nb"}}"#), "control character"),

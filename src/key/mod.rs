@@ -1,6 +1,10 @@
 //! The names of an operation: its key, its scope and its namespace.
 
-use std::{borrow::Cow, fmt, str::FromStr, sync::Arc};
+mod header;
+
+use std::{fmt, str::FromStr, sync::Arc};
+
+pub(crate) use self::header::{key_from_header, key_to_header};
 
 /// The longest key or scope, in characters.
 const MAX_CHARS: usize = 255;
@@ -84,7 +88,7 @@ pub(crate) enum Problem {
     ControlCharacter,
     #[error("is not valid UTF-8")]
     NotUtf8,
-    #[error("is not a string")]
+    #[error("is not a string, nor an integer in plain digits")]
     NotAString,
     #[error("is given more than once")]
     Repeated,
@@ -92,39 +96,6 @@ pub(crate) enum Problem {
     Ambiguous,
     #[error(r#"starts with a quote but is not one quoted string, with only \" and \\ escaped"#)]
     BadQuoting,
-}
-
-/// Reads a key from a header value, where `abc` and the structured-field form `"abc"` are one key.
-pub(crate) fn key_from_header(value: &[u8]) -> Result<Cow<'_, str>, InvalidName> {
-    let text =
-        str::from_utf8(value.trim_ascii()).map_err(|_| Part::Key.invalid(Problem::NotUtf8))?;
-    match text.strip_prefix('"') {
-        None => Ok(Cow::Borrowed(text)),
-        Some(rest) => unquote(rest).map(Cow::Owned).ok_or(Part::Key.invalid(Problem::BadQuoting)),
-    }
-}
-
-/// Unlike a strict structured-field parser this lets non-ASCII text through, so that every key has
-/// a quoted form.
-fn unquote(after_opening_quote: &str) -> Option<String> {
-    let mut key = String::with_capacity(after_opening_quote.len());
-    let mut chars = after_opening_quote.chars();
-    loop {
-        match chars.next()? {
-            '"' => return chars.next().is_none().then_some(key),
-            '\\' => key.push(chars.next().filter(|c| matches!(c, '"' | '\\'))?),
-            other => key.push(other),
-        }
-    }
-}
-
-/// Writes a key so that [`key_from_header`] reads it back.
-pub(crate) fn key_to_header(key: &str) -> Cow<'_, str> {
-    if key.starts_with(['"', ' ']) || key.ends_with(' ') {
-        Cow::Owned(format!("\"{}\"", key.replace('\\', r"\\").replace('"', r#"\""#)))
-    } else {
-        Cow::Borrowed(key)
-    }
 }
 
 /// The name of one operation in a store: a namespace, a scope and a key.
@@ -242,31 +213,6 @@ mod tests {
         assert_eq!(problem(" \u{a0}"), Some(Problem::Blank));
         assert_eq!(problem("a\tb"), Some(Problem::ControlCharacter));
         assert_eq!(problem("a\u{85}b"), Some(Problem::ControlCharacter));
-    }
-
-    #[test]
-    fn the_quoted_and_the_bare_form_are_one_key() {
-        for (value, key) in [
-            ("abc", "abc"),
-            (" \"abc\"\t", "abc"),
-            ("123", "123"),
-            ("\"clé\"", "clé"),
-            (r#""a\"b\\c""#, r#"a"b\c"#),
-            (r#"a"b"#, r#"a"b"#),
-        ] {
-            assert_eq!(key_from_header(value.as_bytes()).unwrap(), key);
-        }
-        for value in [r#""abc"#, r#""a", "b""#, r#""a\n""#, r#""a";p=1"#] {
-            assert_eq!(key_from_header(value.as_bytes()).unwrap_err().problem, Problem::BadQuoting);
-        }
-        assert_eq!(key_from_header(b"\xff").unwrap_err().problem, Problem::NotUtf8);
-    }
-
-    #[test]
-    fn every_key_survives_a_header() {
-        for key in ["abc", " a", "a ", r#""a""#, r#""\"#, "é"] {
-            assert_eq!(key_from_header(key_to_header(key).as_bytes()).unwrap(), key);
-        }
     }
 
     #[test]

@@ -1,15 +1,19 @@
 //! Where a request's key comes from.
 
-use std::{borrow::Cow, fmt, sync::Arc};
+mod key;
+
+use std::{fmt, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, header::CONTENT_ENCODING, request::Parts};
 
+pub(super) use self::key::Key;
+use self::key::Normalizer;
 use crate::{
     engine::Protocol,
     fingerprint::{Fingerprinter, InvalidPointer, KeyLookupError, Pointer},
     headers::IDEMPOTENCY_KEY,
-    key::{InvalidName, Part, Problem, key_from_header, key_to_header},
+    key::InvalidName,
     rejection::{Code, Rejection},
     setting::header_name,
 };
@@ -29,7 +33,13 @@ type BodyFn = dyn Fn(&Parts, &[u8]) -> Option<String> + Send + Sync;
 /// # Ok::<(), tower_idempotency::fingerprint::InvalidPointer>(())
 /// ```
 #[derive(Clone)]
-pub struct KeySource(Vec<Place>);
+pub struct KeySource(Vec<Source>);
+
+#[derive(Clone)]
+struct Source {
+    place: Place,
+    normalizer: Option<Arc<Normalizer>>,
+}
 
 #[derive(Clone)]
 enum Place {
@@ -49,17 +59,20 @@ impl KeySource {
     /// If `name` is not a valid header name.
     #[track_caller]
     pub fn header(name: impl AsRef<str>) -> Self {
-        Self(vec![Place::Header(header_name(name.as_ref()))])
+        Self::at(Place::Header(header_name(name.as_ref())))
     }
 
-    /// A string in a JSON body, under any content type but gRPC's. Every such body is then buffered,
-    /// and a compressed one is refused unless it is decompressed outside the layer.
+    /// A string or an integer in a JSON body, under any content type but gRPC's. `17` and `"17"` are
+    /// one key, and `null` is none.
+    ///
+    /// Every such body is then buffered, and a compressed one is refused unless it is decompressed
+    /// outside the layer.
     ///
     /// # Errors
     ///
     /// If `pointer` is not a JSON pointer.
     pub fn json_pointer(pointer: &str) -> Result<Self, InvalidPointer> {
-        Ok(Self(vec![Place::Json(Pointer::parse(pointer)?)]))
+        Ok(Self::at(Place::Json(Pointer::parse(pointer)?)))
     }
 
     /// A string field of a gRPC request message, such as `request_id` or `header.request_id`. An
@@ -69,12 +82,12 @@ impl KeySource {
     /// applied unless some method's request has this field.
     #[cfg(feature = "grpc")]
     pub fn protobuf_field(field: impl Into<String>) -> Self {
-        Self(vec![Place::Protobuf(field.into())])
+        Self::at(Place::Protobuf(field.into()))
     }
 
     /// A closure over the request's head.
     pub fn from_fn(key: impl Fn(&Parts) -> Option<String> + Send + Sync + 'static) -> Self {
-        Self(vec![Place::Head(Arc::new(key))])
+        Self::at(Place::Head(Arc::new(key)))
     }
 
     /// A closure over the request's head and body. Every body is then buffered, and a compressed one
@@ -82,7 +95,7 @@ impl KeySource {
     pub fn from_body_fn(
         key: impl Fn(&Parts, &[u8]) -> Option<String> + Send + Sync + 'static,
     ) -> Self {
-        Self(vec![Place::Body(Arc::new(key))])
+        Self::at(Place::Body(Arc::new(key)))
     }
 
     /// Looks in `other` too. A request with different keys in two places is refused.
@@ -92,16 +105,48 @@ impl KeySource {
         self
     }
 
+    /// Rewrites each key that this source finds, so that several spellings name one operation.
+    ///
+    /// The response echoes the key as it was sent. A record that was stored under that spelling
+    /// before this was set is still used.
+    ///
+    /// ```
+    /// use tower_idempotency::KeySource;
+    ///
+    /// // Some platforms print a UUID in capitals, and others in lower case.
+    /// let uuids = KeySource::default().normalize(str::to_ascii_lowercase);
+    /// ```
+    #[must_use]
+    pub fn normalize(mut self, normalize: impl Fn(&str) -> String + Send + Sync + 'static) -> Self {
+        let normalize = Arc::new(normalize);
+        for source in &mut self.0 {
+            let then = normalize.clone();
+            source.normalizer = Some(match source.normalizer.take() {
+                Some(first) => Arc::new(move |key: &str| then(&first(key))),
+                None => then,
+            });
+        }
+        self
+    }
+
+    fn at(place: Place) -> Self {
+        Self(vec![Source { place, normalizer: None }])
+    }
+
+    fn places(&self) -> impl Iterator<Item = &Place> {
+        self.0.iter().map(|source| &source.place)
+    }
+
     pub(super) fn find_in_head(&self, head: &Parts) -> Result<Option<Key>, InvalidName> {
         let mut found = None;
-        for place in &self.0 {
-            match place {
+        for source in &self.0 {
+            match &source.place {
                 Place::Header(name) => {
                     for value in head.headers.get_all(name) {
-                        Key(value.clone()).agree_with(&mut found)?;
+                        source.add(Key::from_header(value.clone()), &mut found)?;
                     }
                 }
-                Place::Head(get) => Key::agree_on_text(get(head), &mut found)?,
+                Place::Head(get) => source.add_text(get(head), &mut found)?,
                 _ => {}
             }
         }
@@ -110,7 +155,7 @@ impl KeySource {
 
     /// Whether no body can hold a key.
     pub(super) fn is_in_head(&self) -> bool {
-        self.0.iter().all(|place| matches!(place, Place::Header(_) | Place::Head(_)))
+        self.places().all(|place| matches!(place, Place::Header(_) | Place::Head(_)))
     }
 
     /// Whether this request's body may hold a key.
@@ -121,7 +166,7 @@ impl KeySource {
         protocol: Protocol,
         schema: &Fingerprinter,
     ) -> bool {
-        self.0.iter().any(|place| match place {
+        self.places().any(|place| match place {
             Place::Header(_) | Place::Head(_) => false,
             Place::Json(_) => protocol == Protocol::Http,
             #[cfg(feature = "grpc")]
@@ -143,8 +188,8 @@ impl KeySource {
         reader: &Fingerprinter,
         found: &mut Option<Key>,
     ) -> Result<(), Rejection> {
-        for place in &self.0 {
-            let key = match place {
+        for source in &self.0 {
+            let key = match &source.place {
                 Place::Json(pointer) if protocol == Protocol::Http => {
                     reader.json_key(body, pointer)
                 }
@@ -164,7 +209,7 @@ impl KeySource {
                 KeyLookupError::Key(error) => Rejection::from(error),
                 KeyLookupError::Content(error) => Rejection::from(error),
             })?;
-            Key::agree_on_text(key, found)?;
+            source.add_text(key, found)?;
         }
         // A key in there may have gone unseen, and would leave its request unprotected.
         if found.is_none() && is_compressed(head) {
@@ -178,7 +223,7 @@ impl KeySource {
     /// A field that no request has would leave every call unprotected, without a sign.
     #[cfg(feature = "grpc")]
     pub(super) fn assert_fields_exist(&self, schema: &Fingerprinter) {
-        for place in &self.0 {
+        for place in self.places() {
             if let Place::Protobuf(field) = place {
                 assert!(
                     schema.get_descriptors().is_some_and(|d| d.has_key_field(field)),
@@ -186,6 +231,19 @@ impl KeySource {
                 );
             }
         }
+    }
+}
+
+impl Source {
+    fn add(&self, key: Key, found: &mut Option<Key>) -> Result<(), InvalidName> {
+        match &self.normalizer {
+            Some(normalizer) => key.normalized(&**normalizer)?.agree_with(found),
+            None => key.agree_with(found),
+        }
+    }
+
+    fn add_text(&self, text: Option<String>, found: &mut Option<Key>) -> Result<(), InvalidName> {
+        text.map_or(Ok(()), |text| self.add(Key::from_text(&text)?, found))
     }
 }
 
@@ -200,14 +258,14 @@ fn is_compressed(head: &Parts) -> bool {
 
 impl Default for KeySource {
     fn default() -> Self {
-        Self(vec![Place::Header(IDEMPOTENCY_KEY)])
+        Self::at(Place::Header(IDEMPOTENCY_KEY))
     }
 }
 
 /// Says where to put a key, for a client that sent none.
 impl fmt::Display for KeySource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, place) in self.0.iter().enumerate() {
+        for (index, place) in self.places().enumerate() {
             f.write_str(if index == 0 { "" } else { " or " })?;
             match place {
                 Place::Header(name) => write!(f, "the {name} header"),
@@ -224,32 +282,5 @@ impl fmt::Display for KeySource {
 impl fmt::Debug for KeySource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "KeySource({self})")
-    }
-}
-
-/// A request's key in the form of a header value, which is how the response echoes it.
-pub(super) struct Key(pub(super) HeaderValue);
-
-impl Key {
-    pub(super) fn text(&self) -> Result<Cow<'_, str>, InvalidName> {
-        key_from_header(self.0.as_bytes())
-    }
-
-    fn agree_with(self, found: &mut Option<Self>) -> Result<(), InvalidName> {
-        match found {
-            Some(first) if first.text()? != self.text()? => {
-                return Err(Part::Key.invalid(Problem::Ambiguous));
-            }
-            Some(_) => {}
-            None => *found = Some(self),
-        }
-        Ok(())
-    }
-
-    fn agree_on_text(text: Option<String>, found: &mut Option<Self>) -> Result<(), InvalidName> {
-        let Some(text) = text else { return Ok(()) };
-        Part::Key.check(&text)?;
-        let value = HeaderValue::from_bytes(key_to_header(&text).as_bytes());
-        Self(value.map_err(|_| Part::Key.invalid(Problem::ControlCharacter))?).agree_with(found)
     }
 }
