@@ -42,6 +42,24 @@ impl PostgresServer {
         let supervisor = Supervisor::new("QUIT", false);
         let arguments = ["-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-sync"];
         supervisor.run(&program("initdb"), &arguments);
+        Self::run(supervisor, settings)
+    }
+
+    /// A copy that follows this server, under the name `standby`.
+    pub(crate) fn standby(&self, settings: &[&str]) -> Self {
+        let supervisor = Supervisor::new("QUIT", false);
+        let source = format!("{}&application_name=standby", self.url());
+        let arguments = ["-D", "data", "-d", &source, "-R", "-c", "fast", "--no-sync"];
+        supervisor.run(&program("pg_basebackup"), &arguments);
+        Self::run(supervisor, settings)
+    }
+
+    /// Makes a standby the primary.
+    pub(crate) fn promote(&self) {
+        self.supervisor.run(&program("pg_ctl"), &["promote", "-D", "data"]);
+    }
+
+    fn run(supervisor: Supervisor, settings: &[&str]) -> Self {
         let settings: Vec<_> = settings.iter().map(|setting| format!("--{setting}")).collect();
         let port = supervisor.start(|port| command_line(port, &settings));
         Self { supervisor, port, settings }
@@ -53,6 +71,15 @@ impl PostgresServer {
 
     pub(crate) fn kill(&self) {
         self.supervisor.kill();
+    }
+
+    /// SIGSTOP, until [`Self::thaw`].
+    pub(crate) fn freeze(&self) {
+        self.supervisor.freeze();
+    }
+
+    pub(crate) fn thaw(&self) {
+        self.supervisor.thaw();
     }
 
     /// Kills the server if it runs, and starts it on the same port and data.

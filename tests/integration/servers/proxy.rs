@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    pin::pin,
     sync::{
         Arc, Mutex,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
@@ -26,7 +27,10 @@ pub(crate) struct Proxy {
 
 #[derive(Default)]
 struct Faults {
+    /// Where new connections lead.
+    server: Mutex<String>,
     cuts: watch::Sender<()>,
+    silences: watch::Sender<()>,
     stalled: watch::Sender<bool>,
     /// What the next request to lose its reply contains.
     marker: Mutex<Option<Vec<u8>>>,
@@ -36,14 +40,12 @@ struct Faults {
 impl Proxy {
     /// A proxy for the server at `url`, which has `127.0.0.1:PORT` in it.
     pub(crate) async fn to(url: &str) -> Self {
-        let (scheme, rest) = url.split_once(HOST).expect("the server must be on 127.0.0.1");
-        let (port, rest) = rest.split_at(rest.bytes().take_while(u8::is_ascii_digit).count());
-        let server = format!("{HOST}{port}");
+        let (scheme, server, rest) = split_at_address(url);
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("{scheme}{}{rest}", listener.local_addr().unwrap());
-        let faults = Arc::<Faults>::default();
+        let faults = Arc::new(Faults { server: Mutex::new(server), ..Faults::default() });
         let mut task = JoinSet::new();
-        task.spawn(faults.clone().serve(listener, server));
+        task.spawn(faults.clone().serve(listener));
         Self { url, faults, _listener: task }
     }
 
@@ -55,6 +57,16 @@ impl Proxy {
     /// Closes every open connection. New ones are accepted.
     pub(crate) fn cut(&self) {
         self.faults.cuts.send_replace(());
+    }
+
+    /// Has every open connection pass nothing from now on, and stay open. New ones work.
+    pub(crate) fn silence(&self) {
+        self.faults.silences.send_replace(());
+    }
+
+    /// Leads new connections to another server, as a name that moves does. Open ones stay.
+    pub(crate) fn lead_to(&self, url: &str) {
+        *self.faults.server.lock().unwrap() = split_at_address(url).1;
     }
 
     /// Holds back all bytes, both ways, until [`Proxy::resume`].
@@ -78,16 +90,25 @@ impl Proxy {
     }
 }
 
+fn split_at_address(url: &str) -> (&str, String, &str) {
+    let (scheme, rest) = url.split_once(HOST).expect("the server must be on 127.0.0.1");
+    let (port, rest) = rest.split_at(rest.bytes().take_while(u8::is_ascii_digit).count());
+    (scheme, format!("{HOST}{port}"), rest)
+}
+
 impl Faults {
-    async fn serve(self: Arc<Self>, listener: TcpListener, server: String) {
+    async fn serve(self: Arc<Self>, listener: TcpListener) {
         let mut connections = JoinSet::new();
         while let Ok((client, _)) = listener.accept().await {
-            let (faults, server, mut cuts) = (self.clone(), server.clone(), self.cuts.subscribe());
+            let (faults, server) = (self.clone(), self.server.lock().unwrap().clone());
+            let (mut cuts, mut silences) = (self.cuts.subscribe(), self.silences.subscribe());
             connections.spawn(async move {
+                let mut relay = pin!(faults.relay(client, &server));
                 tokio::select! {
                     biased;
                     _ = cuts.changed() => {}
-                    _ = faults.relay(client, &server) => {}
+                    _ = silences.changed() => drop(cuts.changed().await),
+                    _ = &mut relay => {}
                 }
             });
         }

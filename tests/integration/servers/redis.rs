@@ -9,9 +9,11 @@ use std::{
 };
 
 use redis::{
+    FromRedisValue, ToRedisArgs,
     aio::{ConnectionManager, ConnectionManagerConfig},
     cluster::ClusterClient,
     cluster_async::ClusterConnection,
+    sentinel::{SentinelClient, SentinelServerType},
 };
 use tower_idempotency::RedisStore;
 
@@ -38,10 +40,27 @@ pub(crate) async fn redis_connection(url: &str) -> ConnectionManager {
     ConnectionManager::new_with_config(redis::Client::open(url).unwrap(), config).await.unwrap()
 }
 
+/// Sends one command on a connection of its own.
+pub(crate) async fn redis_call<T: FromRedisValue>(url: &str, command: impl ToRedisArgs) -> T {
+    redis::Cmd::new().arg(command).query_async(&mut redis_connection(url).await).await.unwrap()
+}
+
+async fn until_reply_has(url: &str, command: impl ToRedisArgs, text: &str) {
+    let deadline = Instant::now() + 2 * PATIENCE;
+    loop {
+        let reply = format!("{:?}", redis_call::<redis::Value>(url, &command).await);
+        if reply.contains(text) {
+            return;
+        }
+        assert!(Instant::now() < deadline, "{url} never said {text}:\n{reply}");
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}
+
 /// An empty database of the shared server.
 pub(crate) async fn redis_url() -> String {
     static SHARED: LazyLock<RedisServer> =
-        LazyLock::new(|| RedisServer::start(&["--appendonly", "no", "--databases", "2048"]));
+        LazyLock::new(|| RedisServer::start(&["--appendfsync", "no", "--databases", "2048"]));
     static NEXT: AtomicU32 = AtomicU32::new(0);
 
     format!("{}/{}", SHARED.url(), NEXT.fetch_add(1, Ordering::Relaxed))
@@ -63,12 +82,31 @@ impl RedisServer {
         Self { supervisor, port, arguments }
     }
 
+    /// A server that follows the one at `url`, once it has caught up.
+    pub(crate) async fn replica_of(url: &str) -> Self {
+        let port = url.rsplit(':').next().unwrap();
+        redis_call::<()>(url, ("CONFIG", "SET", "repl-diskless-sync-delay", 0)).await;
+        let replica = Self::start(&["--replicaof", "127.0.0.1", port]);
+        until_reply_has(&replica.url(), ("INFO", "replication"), "master_link_status:up").await;
+        until_reply_has(url, ("INFO", "replication"), "state=online").await;
+        replica
+    }
+
     pub(crate) fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
     }
 
     pub(crate) fn kill(&self) {
         self.supervisor.kill();
+    }
+
+    /// SIGSTOP, until [`Self::thaw`].
+    pub(crate) fn freeze(&self) {
+        self.supervisor.freeze();
+    }
+
+    pub(crate) fn thaw(&self) {
+        self.supervisor.thaw();
     }
 
     /// Kills the server if it runs, and starts it on the same port and data.
@@ -78,13 +116,52 @@ impl RedisServer {
     }
 }
 
+fn program() -> String {
+    find_program("redis-server", Vec::new(), "redis-server").display().to_string()
+}
+
 fn command_line(port: u16, arguments: &[String]) -> Vec<String> {
-    let program = find_program("redis-server", Vec::new(), "redis-server");
-    let mut line = vec![program.display().to_string(), "--port".into(), port.to_string()];
+    let mut line = vec![program(), "--port".into(), port.to_string()];
     line.extend(["--bind", "127.0.0.1", "--save", ""].map(String::from));
     line.extend(["--appendonly", "yes", "--appendfsync", "always"].map(String::from));
     line.extend_from_slice(arguments);
     line
+}
+
+/// One Sentinel, which alone decides on a failover of the primary named `main`.
+pub(crate) struct RedisSentinel {
+    _supervisor: Supervisor,
+    url: String,
+}
+
+impl RedisSentinel {
+    /// Returns once it knows the primary's replica.
+    pub(crate) async fn watching(primary: &RedisServer) -> Self {
+        let supervisor = Supervisor::new("KILL", true);
+        let settings = format!(
+            "sentinel monitor main 127.0.0.1 {} 1\n\
+             sentinel down-after-milliseconds main 3000\n\
+             sentinel failover-timeout main 5000\n",
+            primary.port
+        );
+        std::fs::write(supervisor.directory().join("sentinel.conf"), settings).unwrap();
+        let port = supervisor.start(|port| {
+            let line = format!("sentinel.conf --sentinel --bind 127.0.0.1 --port {port}");
+            [program()].into_iter().chain(line.split(' ').map(String::from)).collect()
+        });
+        let url = format!("redis://127.0.0.1:{port}");
+        until_reply_has(&url, ("SENTINEL", "REPLICAS", "main"), r#""ok""#).await;
+        Self { _supervisor: supervisor, url }
+    }
+
+    pub(crate) fn url(&self) -> String {
+        self.url.clone()
+    }
+
+    pub(crate) fn client(&self) -> SentinelClient {
+        let name = String::from("main");
+        SentinelClient::build(vec![self.url()], name, None, SentinelServerType::Master).unwrap()
+    }
 }
 
 /// Three primaries, each with a third of the slots.
@@ -95,7 +172,6 @@ pub(crate) struct RedisCluster {
 impl RedisCluster {
     pub(crate) async fn start(arguments: &[&str]) -> Self {
         let mut nodes: Vec<RedisServer> = Vec::new();
-        let mut connections = Vec::new();
         let bus_ports = [(); 3].map(|()| free_port().to_string());
         for (bus_port, slots) in bus_ports.iter().zip([(0, 5460), (5461, 10922), (10923, 16383)]) {
             let cluster = ["--cluster-enabled", "yes", "--cluster-port", bus_port];
@@ -109,19 +185,9 @@ impl RedisCluster {
             }
             setup.exec_async(&mut connection).await.unwrap();
             nodes.push(node);
-            connections.push(connection);
         }
-        let deadline = Instant::now() + 2 * PATIENCE;
-        for connection in &mut connections {
-            loop {
-                let info: String =
-                    redis::cmd("CLUSTER").arg("INFO").query_async(connection).await.unwrap();
-                if info.contains("cluster_state:ok") {
-                    break;
-                }
-                assert!(Instant::now() < deadline, "the cluster did not form:\n{info}");
-                tokio::time::sleep(Duration::from_millis(50)).await;
-            }
+        for node in &nodes {
+            until_reply_has(&node.url(), ("CLUSTER", "INFO"), "cluster_state:ok").await;
         }
         Self { nodes }
     }

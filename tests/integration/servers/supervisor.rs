@@ -15,13 +15,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// Obeys one order a line: a command to run in place of the last, or nothing. Its input ends when
-/// the test process does, however that happens, and no destructor is needed.
+/// Obeys one order a line: a command to run in place of the last, nothing, or a signal that freezes
+/// or thaws. Its input ends when the test process does, however that happens, and no destructor is
+/// needed.
 const SCRIPT: &str = r#"
 trap '' PIPE
-stop() { [ -z "$pid" ] || { kill -s "$signal" "$pid"; wait "$pid"; }; pid=; }
-signal=$1 directory=$2 pid=
+family() { kill -s "$1" "$pid"; for child in $(pgrep -P "$pid"); do kill -s "$1" "$child"; done; }
+stop() {
+    [ -z "$frozen" ] || family CONT
+    [ -z "$pid" ] || { kill -s "$signal" "$pid"; wait "$pid"; }
+    pid= frozen=
+}
+signal=$1 directory=$2 pid= frozen=
 while read -r order; do
+    case $order in STOP | CONT) family "$order"; frozen=1; echo; continue ;; esac
     stop
     : >log
     if [ -n "$order" ]; then eval "exec $order" </dev/null >>log 2>&1 & pid=$!; fi
@@ -30,6 +37,10 @@ done
 stop
 rm -rf "$directory"
 "#;
+
+/// What a server, a standby, a Sentinel and PgBouncer log once they listen.
+const READY: [&str; 4] =
+    ["ready to accept connections", "ready to accept read-only", "+monitor master", "process up"];
 
 pub(super) struct Supervisor {
     shell: Mutex<Child>,
@@ -87,7 +98,7 @@ impl Supervisor {
             let log = fs::read_to_string(self.directory.join("log")).unwrap().to_lowercase();
             if log.contains("address already in use") {
                 return false;
-            } else if log.contains("ready to accept connections") {
+            } else if READY.iter().any(|line| log.contains(line)) {
                 return true;
             }
             assert!(Instant::now() < deadline, "{command_line:?} did not start:\n{log}");
@@ -97,6 +108,16 @@ impl Supervisor {
 
     pub(super) fn kill(&self) {
         self.order("");
+    }
+
+    /// Stops the server and its children where they are, with their sockets open.
+    pub(super) fn freeze(&self) {
+        find_program("pgrep", Vec::new(), "procps");
+        self.order("STOP");
+    }
+
+    pub(super) fn thaw(&self) {
+        self.order("CONT");
     }
 
     fn order(&self, line: &str) {
