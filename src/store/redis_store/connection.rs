@@ -1,87 +1,124 @@
-//! The application's connection, whatever its type.
+//! Running a script, on the application's connection or on the store's own.
 
-use std::time::Duration;
+use std::{error::Error, sync::Arc};
 
-use redis::{
-    Cmd, ErrorKind, FromRedisValue, RedisError, RedisFuture, RedisResult, ServerErrorKind, Value,
-    aio::ConnectionLike,
-};
+use redis::{Cmd, FromRedisValue, RedisError, RedisFuture, Value, aio::ConnectionLike};
+use tokio::time::Instant;
 
-use super::scripts::Script;
-use crate::store::StoreError;
+use super::{keeper::Keeper, link::Lane, scripts::Script};
+use crate::{BoxError, store::StoreError};
 
-const START_UP_CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+/// What a server answers to a call that it has not begun, or at a script's first write.
+const REFUSALS: [&str; 6] = ["BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY"];
 
-pub(super) trait Connection: Send + Sync + 'static {
+#[derive(Clone)]
+pub(super) enum Connection {
+    Lent(Arc<dyn Lent>),
+    Own(Arc<Keeper>),
+}
+
+/// The application's connection, whatever its type.
+pub(super) trait Lent: Send + Sync + 'static {
     fn send<'a>(&'a self, command: &'a Cmd) -> RedisFuture<'a, Value>;
 }
 
-impl<C: ConnectionLike + Clone + Send + Sync + 'static> Connection for C {
+impl<C: ConnectionLike + Clone + Send + Sync + 'static> Lent for C {
     fn send<'a>(&'a self, command: &'a Cmd) -> RedisFuture<'a, Value> {
         Box::pin(async { self.clone().req_packed_command(command).await?.extract_error() })
     }
 }
 
-impl dyn Connection {
+/// Why one sending of a command failed.
+pub(super) enum Failure {
+    NotSent(BoxError),
+    Sent(RedisError),
+}
+
+impl Failure {
+    pub(super) fn too_late() -> Self {
+        Self::NotSent("the claim's time ran out before it could be sent to Redis".into())
+    }
+}
+
+impl Connection {
+    pub(super) async fn send(&self, lane: Lane, command: &Cmd) -> Result<Value, Failure> {
+        if lane.send_by().is_some_and(|deadline| deadline <= Instant::now()) {
+            return Err(Failure::too_late());
+        }
+        match self {
+            Self::Lent(connection) => connection.send(command).await.map_err(Failure::Sent),
+            Self::Own(keeper) => keeper.send(lane, command).await,
+        }
+    }
+
+    pub(super) fn waits_for_replicas(&self) -> bool {
+        matches!(self, Self::Own(keeper) if keeper.waits_for_replicas())
+    }
+
     /// Runs a script. `arguments` adds the number of keys, the keys and the other arguments.
     pub(super) async fn run<T: FromRedisValue>(
         &self,
+        lane: Lane,
         script: &Script,
         arguments: impl Fn(&mut Cmd),
     ) -> Result<T, StoreError> {
         let (mut name, mut text) = ("EVALSHA", script.hash.as_str());
-        let mut resent = false;
+        let (mut resent, mut may_have_landed) = (false, false);
         loop {
             let mut command = Cmd::with_capacity(12, 512);
             arguments(command.arg(name).arg(text));
-            match self.send(&command).await {
+            let error = match self.send(lane, &command).await {
                 Ok(value) => return T::from_redis_value(value).map_err(StoreError::unavailable),
+                Err(Failure::NotSent(why)) if may_have_landed => {
+                    return Err(StoreError::unavailable(why));
+                }
+                Err(Failure::NotSent(why)) => return Err(StoreError::not_sent(why)),
+                Err(Failure::Sent(error)) => error,
+            };
+            if says(&error, "NOSCRIPT") && name == "EVALSHA" {
                 // Unlike SCRIPT LOAD, this needs only the node that has the keys.
-                Err(error) if is_unknown_script(&error) && name == "EVALSHA" => {
-                    (name, text) = ("EVAL", script.source);
-                }
-                // A connection that closed while idle shows only now. If the first call did land,
-                // the second is a mismatch that carries the writer's own version.
-                Err(error) if error.is_connection_dropped() && !resent => resent = true,
-                Err(error) if error.code() == Some("OOM") && !resent => {
-                    return Err(StoreError::full(error));
-                }
-                Err(error) => return Err(StoreError::unavailable(error)),
+                (name, text) = ("EVAL", script.source);
+            } else if !resent && self.is_worth_resending(&error) {
+                // If the first call did land, the second is a mismatch that carries the writer's
+                // own version.
+                (resent, may_have_landed) = (true, error.is_connection_dropped());
+            } else if may_have_landed {
+                return Err(StoreError::unavailable(error));
+            } else {
+                return Err(self.judge(error));
             }
         }
     }
 
-    pub(super) async fn warn_about_eviction(&self) {
-        let policies = tokio::time::timeout(START_UP_CHECK_TIMEOUT, self.eviction_policies()).await;
-        let policies = policies.map_err(StoreError::unavailable);
-        match policies.and_then(|policies| policies.map_err(StoreError::unavailable)) {
-            Ok(policies) => {
-                if let Some(policy) = policies.iter().find(|policy| *policy != "noeviction") {
-                    tracing::warn!(
-                        policy,
-                        "Redis may evict idempotency records, and their requests would then run \
-                         again; set maxmemory-policy to noeviction"
-                    );
-                }
-            }
-            Err(error) => error.warn("could not check that Redis's maxmemory-policy is noeviction"),
-        }
+    /// A connection that closed while idle, or whose server was demoted, shows only when it is used.
+    fn is_worth_resending(&self, error: &RedisError) -> bool {
+        error.is_connection_dropped() || matches!(self, Self::Own(_)) && says(error, "READONLY")
     }
 
-    /// Each node's policy. It is read from INFO, because hosted servers often disable CONFIG.
-    async fn eviction_policies(&self) -> RedisResult<Vec<String>> {
-        let nodes = match self.send(redis::cmd("INFO").arg("memory")).await? {
-            Value::Map(nodes) => nodes.into_iter().map(|(_, info)| info).collect(),
-            info => vec![info],
-        };
-        let policy = |info| {
-            let policy = redis::InfoDict::from_redis_value(info)?.get("maxmemory_policy");
-            Ok(policy.unwrap_or_else(|| "not reported".to_owned()))
-        };
-        nodes.into_iter().map(policy).collect()
+    fn judge(&self, error: RedisError) -> StoreError {
+        // A cluster's connection may have sent the command before, and lost the reply.
+        let was_sent_once = matches!(self, Self::Own(_));
+        if says(&error, "OOM") {
+            StoreError::full(error)
+        } else if was_sent_once && REFUSALS.iter().any(|code| says(&error, code)) {
+            StoreError::not_sent(error)
+        } else {
+            StoreError::unavailable(error)
+        }
     }
 }
 
-fn is_unknown_script(error: &RedisError) -> bool {
-    error.kind() == ErrorKind::Server(ServerErrorKind::NoScript)
+/// Whether a call failed because its key holds something other than a string.
+pub(super) fn is_wrong_type(error: &StoreError) -> bool {
+    error.source().and_then(|cause| cause.downcast_ref()).is_some_and(|e| says(e, "WRONGTYPE"))
+}
+
+/// Whether the server's error has this code. Redis 6.2 wraps an error inside a script in an `ERR`,
+/// where most codes follow a hyphen.
+pub(super) fn says(error: &RedisError, code: &str) -> bool {
+    let wraps = |detail: &str| {
+        detail.starts_with("Error running script")
+            && detail.split(' ').any(|word| word.trim_start_matches('-') == code)
+    };
+    error.code() == Some(code) || error.detail().is_some_and(wraps)
 }

@@ -17,7 +17,7 @@ const HEADER_BYTES: usize = 4 + 8 + 1 + 8 + 8;
 /// can change them together in a cluster. The tag comes before anything that a client wrote.
 pub(super) struct Bucket {
     /// A record's key is this and then its id.
-    pub(super) records: String,
+    records: String,
     /// The ids of the unsettled records, in byte order.
     pub(super) unsettled: String,
     /// The ids of the records that are or have been settled, in byte order.
@@ -42,6 +42,11 @@ impl Bucket {
 
     pub(super) fn key(&self, id: &RecordId) -> String {
         [&self.records, id.as_str()].concat()
+    }
+
+    /// The key of an id from an index, which need not be a valid one.
+    pub(super) fn key_of_stored(&self, id: &[u8]) -> Vec<u8> {
+        [self.records.as_bytes(), id].concat()
     }
 }
 

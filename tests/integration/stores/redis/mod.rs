@@ -1,5 +1,10 @@
 //! The Redis store.
 
+mod connections;
+mod replicas;
+mod resharding;
+mod version_6;
+
 use std::{
     io::{Read, Seek},
     sync::Arc,
@@ -13,13 +18,14 @@ use redis::{
 };
 use tower_idempotency::{
     RedisStore, Store,
-    store::{RecordId, Written},
+    store::{RecordId, Write, Written},
 };
 use tracing::instrument::WithSubscriber;
 
 use super::support::*;
-use crate::servers::{
-    Proxy, RedisCluster, RedisServer, redis_connection, redis_store_at, redis_url,
+use crate::{
+    servers::{Proxy, RedisCluster, RedisServer, redis_connection, redis_store_at, redis_url},
+    support::Logs,
 };
 
 /// A store, and another way into its database.
@@ -29,6 +35,22 @@ async fn open(url: &str) -> (RedisStore, ConnectionManager) {
 
 async fn call<T: FromRedisValue>(raw: &ConnectionManager, command: impl ToRedisArgs) -> T {
     redis::Cmd::new().arg(command).query_async(&mut raw.clone()).await.unwrap()
+}
+
+/// The database's keys in order, less the store's marker and the index that holds nothing else.
+async fn names(raw: &ConnectionManager) -> Vec<String> {
+    let mut names = Vec::new();
+    for name in call::<Vec<String>>(raw, ("KEYS", "*")).await {
+        let ids: Vec<String> = match name.split_once(":r:") {
+            Some((_, id)) => vec![id.to_owned()],
+            None => call(raw, ("ZRANGE", &name, 0, -1)).await,
+        };
+        if ids != ["\u{ffff}tower-idempotency\x1f\x1fmarker"] {
+            names.push(name);
+        }
+    }
+    names.sort();
+    names
 }
 
 /// What a new store logs.
@@ -60,11 +82,7 @@ async fn a_value_in_the_documented_layout_is_read() {
 async fn writes_keep_the_documented_keys_under_the_prefix() {
     let (store, raw) = open(&redis_url().await).await;
     let (store, id) = (store.prefix("a*:"), id("planted"));
-    let names = async || {
-        let mut names: Vec<String> = call(&raw, ("KEYS", "*")).await;
-        names.sort();
-        names
-    };
+    let names = async || names(&raw).await;
     let record = "a*:{e1}:r:\x1facme\x1fplanted";
     let version = insert(&store, &id, claim()).await;
     assert_eq!(names().await, [record, "a*:{e1}:unsettled"]);
@@ -106,7 +124,7 @@ async fn expired_records_leave_nothing_behind() {
         replace(&store, &id(key), insert(&store, &id(key), claim()).await, done(AT_ONCE)).await;
     }))
     .await;
-    eventually("the indexes were emptied", async || call::<u64>(&raw, "DBSIZE").await == 0).await;
+    eventually("the indexes were emptied", async || names(&raw).await.is_empty()).await;
 }
 
 #[tokio::test]
@@ -159,7 +177,7 @@ async fn a_full_server_refuses_new_keys_and_still_replays_and_settles() {
     let () = call(&raw, ("CONFIG", "SET", "maxmemory", 1)).await;
     let () = call(&raw, ("SCRIPT", "FLUSH")).await;
     assert!(store.insert(&id("new"), &claim()).await.unwrap_err().is_full());
-    assert_eq!(call::<u64>(&raw, "DBSIZE").await, 2);
+    assert_eq!(names(&raw).await.len(), 2);
     replace(&store, &id("old"), version, done(None)).await;
     assert!(matches!(
         store.insert(&id("old"), &claim()).await.unwrap(),
@@ -175,6 +193,50 @@ async fn an_evicting_policy_is_warned_of_without_config() {
     let log = start_up_log(redis_connection(&server.url()).await).await;
     assert!(log.contains("WARN") && log.contains("volatile-lru"), "{log}");
     assert_eq!(start_up_log(redis_connection(&redis_url().await).await).await, "");
+}
+
+#[tokio::test]
+async fn a_server_without_an_append_only_file_is_warned_of() {
+    let server = RedisServer::start(&["--appendonly", "no"]);
+    let log = start_up_log(redis_connection(&server.url()).await).await;
+    assert!(log.contains("WARN") && log.contains("set appendonly to yes"), "{log}");
+}
+
+#[tokio::test]
+async fn eviction_that_is_turned_on_later_is_warned_of() {
+    let (server, logs) = (RedisServer::start(&["--appendonly", "no"]), Logs::capture());
+    let (store, raw) = open(&server.url()).await;
+    claim_and_settle(&store, &id("k")).await;
+    let () = call(&raw, ("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")).await;
+    eventually("it warned", async || logs.lines_with(&["WARN", "allkeys-lru"]).len() == 1).await;
+    assert_eq!(logs.lines_with(&["appendonly"]).len(), 1, "an old warning was repeated");
+}
+
+#[tokio::test]
+async fn a_listing_drops_the_ids_of_records_that_were_deleted() {
+    let (store, raw) = open(&redis_url().await).await;
+    insert(&store, &id("evicted"), claim()).await;
+    let record = names(&raw).await.remove(0);
+    assert_eq!(call::<u64>(&raw, ("DEL", record)).await, 1);
+    let is_tidy = async || keys(&store).await.is_empty() && names(&raw).await.is_empty();
+    eventually("the index was emptied", is_tidy).await;
+}
+
+#[tokio::test]
+async fn a_large_record_is_given_by_every_call() {
+    let (store, id) = (redis_store_at(&redis_url().await).await, id("large"));
+    let write = Write::unsettled(vec![7; 100_000].into(), claim().version());
+    insert(&store, &id, write.clone()).await;
+    for written in [
+        store.insert(&id, &claim()).await,
+        store.replace(&id, claim().version(), &claim()).await,
+        store.remove(&id, claim().version()).await,
+        store.read(&id).await.map(Written::Mismatch),
+    ] {
+        let Ok(Written::Mismatch(Some(entry))) = written else { panic!("{written:?}") };
+        assert_eq!((entry.bytes(), entry.version()), (write.bytes(), write.version()));
+    }
+    assert_eq!(keys(&store).await, ["large"]);
 }
 
 #[tokio::test]
