@@ -123,6 +123,9 @@ mod manual {
     ))]
     #[doc = include_str!("../docs/stores.md")]
     mod stores {}
+    #[cfg(feature = "redis")]
+    #[doc = include_str!("../docs/redis.md")]
+    mod redis {}
     #[cfg(feature = "grpc")]
     #[doc = include_str!("../docs/grpc.md")]
     mod grpc {}

@@ -30,6 +30,12 @@ struct Flags {
     /// memory, redis://…, postgres://… or sqlite://PATH
     #[arg(long, value_name = "URL", default_value = "memory")]
     store: String,
+    /// Takes the redis:// store for a Sentinel, and uses the primary of this name
+    #[arg(long, value_name = "NAME")]
+    redis_sentinel: Option<String>,
+    /// How many Redis replicas must have a claim before its handler runs
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    redis_replicas: usize,
     /// The file that each effect appends a line to
     #[arg(long, value_name = "FILE")]
     ledger: Option<PathBuf>,
@@ -89,20 +95,16 @@ async fn open_store(flags: &Flags) -> Result<()> {
     if flags.transactional && !scheme.starts_with("postgres") {
         return Err("--transactional needs a postgres:// store".into());
     }
+    if (flags.redis_sentinel.is_some() || flags.redis_replicas > 0) && scheme != "redis" {
+        return Err("--redis-sentinel and --redis-replicas need a redis:// store".into());
+    }
     let payments = Payments::new(Ledger::open(flags.ledger.as_deref(), flags.reconcile)?);
     match scheme {
         "memory" => serve(flags, payments, layer_on(MemoryStore::new())).await,
         #[cfg(feature = "redis")]
         "redis" => {
-            // The driver's own limit of 500 ms a call would come before the store timeout.
-            let config = redis::aio::ConnectionManagerConfig::new()
-                .set_response_timeout(None)
-                .set_connection_timeout(Some(Duration::from_secs(5)))
-                .set_max_delay(Duration::from_secs(1));
-            let client = redis::Client::open(&*flags.store)?;
-            let connection = client.get_connection_manager_with_config(config).await?;
-            serve(flags, payments, layer_on(tower_idempotency::RedisStore::new(connection).await))
-                .await
+            let store = tower_idempotency::RedisStore::connect_with(redis_options(flags)?).await?;
+            serve(flags, payments, layer_on(store)).await
         }
         #[cfg(feature = "postgres")]
         "postgres" | "postgresql" => {
@@ -129,6 +131,19 @@ async fn open_store(flags: &Flags) -> Result<()> {
         }
         _ => Err(format!("--store: {scheme:?} is unknown, or its cargo feature is off").into()),
     }
+}
+
+#[cfg(feature = "redis")]
+fn redis_options(flags: &Flags) -> Result<tower_idempotency::store::RedisOptions> {
+    use redis::sentinel::{SentinelClient, SentinelServerType::Master};
+    use tower_idempotency::store::RedisOptions;
+    let options = match flags.redis_sentinel.clone() {
+        Some(name) => {
+            RedisOptions::sentinel(SentinelClient::build(vec![&*flags.store], name, None, Master)?)
+        }
+        None => RedisOptions::new(redis::Client::open(&*flags.store)?),
+    };
+    Ok(options.wait_for_replicas(flags.redis_replicas))
 }
 
 fn layer_on<S: Store>(store: S) -> IdempotencyLayer<S> {

@@ -35,7 +35,7 @@ pub use sqlx;
 #[cfg(feature = "postgres")]
 pub use self::postgres::PostgresStore;
 #[cfg(feature = "redis")]
-pub use self::redis_store::RedisStore;
+pub use self::redis_store::{RedisOptions, RedisStore};
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
 pub use self::{

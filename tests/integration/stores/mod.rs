@@ -2,6 +2,8 @@
 
 #[cfg(feature = "conformance")]
 mod conformance;
+#[cfg(feature = "redis")]
+mod lost_data;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(feature = "redis")]
