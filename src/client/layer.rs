@@ -31,7 +31,7 @@ const MAX_BUDGET_TERM: u32 = 1_000_000;
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
-pub struct RetryLayer(Arc<Config>);
+pub struct RetryLayer(pub(super) Arc<Config>);
 
 #[derive(Clone, Debug)]
 pub(super) struct Config {

@@ -21,6 +21,8 @@
 //! # }
 //! ```
 //!
+//! With the feature `reqwest-0-13`, the same value is a middleware for `reqwest-middleware`.
+//!
 //! **The server must honour the key.** To one that ignores it, each attempt is a new operation.
 //!
 //! # What is retried
@@ -39,6 +41,8 @@ mod future;
 mod layer;
 mod operation;
 mod policy;
+#[cfg(feature = "reqwest-0-13")]
+mod reqwest_0_13;
 mod service;
 
 pub use self::{

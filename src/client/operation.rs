@@ -1,15 +1,19 @@
 //! What the attempts of one call share, and what the caller is told of it.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::{
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    time::Duration,
+};
 
-use http::{HeaderMap, HeaderValue, Request, header::GetAll};
+use http::{HeaderMap, HeaderValue, Method, header::GetAll};
+use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::{Error, ErrorKind, advice, error::BoxError, layer::Config};
 use crate::key::{InvalidName, Part, Problem, key_from_header};
 
-/// How a response was obtained. It is in the extensions of every response of a
-/// [`Retry`](super::Retry).
+/// How a response was obtained. It is in the extensions of every response that comes through a
+/// [`RetryLayer`](super::RetryLayer).
 ///
 /// ```
 /// use http::{Request, Response};
@@ -57,23 +61,28 @@ pub(super) struct Operation {
     /// In its header form, so that the caller can send it again as it is.
     key: Option<String>,
     attempts: AtomicU32,
+    attempt_timeout: Option<Duration>,
 }
 
 impl Operation {
     /// Checks the request's key, or gives it one.
-    pub(super) fn begin<B>(request: &mut Request<B>, config: &Config) -> Result<Self, Error> {
-        let mut key = given_key(request.headers().get_all(&config.key_header))
+    pub(super) fn begin(
+        method: &Method,
+        headers: &mut HeaderMap,
+        config: &Config,
+    ) -> Result<Self, Error> {
+        let mut key = given_key(headers.get_all(&config.key_header))
             .map_err(|cause| Error::unsent(ErrorKind::KeyInvalid, Some(cause.into())))?;
-        if key.is_none() && !request.method().is_safe() {
+        if key.is_none() && !method.is_safe() {
             if config.requires_key {
                 let cause = format!("it has no {} header", config.key_header);
                 return Err(Error::unsent(ErrorKind::KeyMissing, Some(cause.into())));
             }
             let generated = key.insert(Uuid::new_v4().to_string());
             let value = HeaderValue::from_str(generated).expect("a UUID is visible ASCII");
-            request.headers_mut().insert(&config.key_header, value);
+            headers.insert(&config.key_header, value);
         }
-        Ok(Self { key, attempts: AtomicU32::new(0) })
+        Ok(Self { key, attempts: AtomicU32::new(0), attempt_timeout: config.attempt_timeout })
     }
 
     pub(super) fn key(&self) -> Option<&str> {
@@ -84,8 +93,18 @@ impl Operation {
         self.attempts.load(Relaxed)
     }
 
-    pub(super) fn count_attempt(&self) {
+    /// Counts one attempt, and waits for its response within the time limit.
+    pub(super) async fn attempt<R, E: Into<BoxError>>(
+        &self,
+        response: impl Future<Output = Result<R, E>>,
+    ) -> Result<R, Error> {
         self.attempts.fetch_add(1, Relaxed);
+        let timed_out = |_| self.error(ErrorKind::TimedOut, None);
+        let result = match self.attempt_timeout {
+            Some(limit) => timeout(limit, response).await.map_err(timed_out)?,
+            None => response.await,
+        };
+        result.map_err(|cause| self.error(ErrorKind::Failed, Some(cause.into())))
     }
 
     pub(super) fn receipt(&self, response: &HeaderMap) -> Receipt {

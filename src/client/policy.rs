@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Sleep, sleep};
 use tower::retry::{self, budget::Budget};
 
@@ -22,19 +22,13 @@ impl Policy {
         config.budget.deposit();
         Self { backoff: config.first_backoff, config, operation }
     }
-}
 
-impl<B: Clone, ResB> retry::Policy<Request<B>, Response<ResB>, Error> for Policy {
-    type Future = Sleep;
-
-    fn retry(
-        &mut self,
-        _: &mut Request<B>,
-        result: &mut Result<Response<ResB>, Error>,
-    ) -> Option<Sleep> {
-        let least_wait = match result {
-            Ok(response) => advice::least_wait(response.status(), response.headers())?,
-            Err(_) => Duration::ZERO,
+    /// How long to wait before the next attempt; `None` if the last one is final. `response` is its
+    /// head, if it got one.
+    pub(super) fn wait(&mut self, response: Option<(StatusCode, &HeaderMap)>) -> Option<Duration> {
+        let least_wait = match response {
+            Some((status, headers)) => advice::least_wait(status, headers)?,
+            None => Duration::ZERO,
         };
         let attempts = self.operation.attempts();
         // The budget comes last, so that only a retry that is made is paid for.
@@ -49,7 +43,20 @@ impl<B: Clone, ResB> retry::Policy<Request<B>, Response<ResB>, Error> for Policy
         let wait = least_wait.max(self.backoff) + jitter;
         self.backoff = (self.backoff * 2).min(self.config.max_backoff);
         tracing::debug!(attempts, ?wait, "retrying a request");
-        Some(sleep(wait))
+        Some(wait)
+    }
+}
+
+impl<B: Clone, ResB> retry::Policy<Request<B>, Response<ResB>, Error> for Policy {
+    type Future = Sleep;
+
+    fn retry(
+        &mut self,
+        _: &mut Request<B>,
+        result: &mut Result<Response<ResB>, Error>,
+    ) -> Option<Sleep> {
+        let head = result.as_ref().ok().map(|response| (response.status(), response.headers()));
+        self.wait(head).map(sleep)
     }
 
     fn clone_request(&mut self, request: &Request<B>) -> Option<Request<B>> {

@@ -5,12 +5,10 @@ use std::{
     mem,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
 use http::{Request, Response};
-use tokio::time::timeout;
 use tower_service::Service;
 
 use super::{
@@ -45,19 +43,20 @@ where
         self.inner.poll_ready(cx).map_err(not_ready)
     }
 
-    fn call(&mut self, mut request: Request<B>) -> ResponseFuture<ResB> {
+    fn call(&mut self, request: Request<B>) -> ResponseFuture<ResB> {
         // The ready service is taken for a refused request too, to free what it has reserved.
         let unready = self.inner.clone();
         let inner = mem::replace(&mut self.inner, unready);
-        let operation = match Operation::begin(&mut request, &self.config) {
+        let (mut head, body) = request.into_parts();
+        let operation = match Operation::begin(&head.method, &mut head.headers, &self.config) {
             Ok(operation) => Arc::new(operation),
             Err(error) => {
                 return ResponseFuture { operation: None, attempts: Box::pin(ready(Err(error))) };
             }
         };
         let policy = Policy::new(self.config.clone(), operation.clone());
-        let sender =
-            Sender { inner, operation: operation.clone(), timeout: self.config.attempt_timeout };
+        let sender = Sender { inner, operation: operation.clone() };
+        let request = Request::from_parts(head, body);
         let attempts = Box::pin(tower::retry::Retry::new(policy, sender).call(request));
         ResponseFuture { operation: Some(operation), attempts }
     }
@@ -69,7 +68,6 @@ where
 struct Sender<S> {
     inner: S,
     operation: Arc<Operation>,
-    timeout: Option<Duration>,
 }
 
 impl<S, B, ResB> Service<Request<B>> for Sender<S>
@@ -88,17 +86,9 @@ where
     }
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        let (operation, limit) = (self.operation.clone(), self.timeout);
-        operation.count_attempt();
-        let response = self.inner.call(request);
+        let (operation, response) = (self.operation.clone(), self.inner.call(request));
         Box::pin(async move {
-            let timed_out = |_| operation.error(ErrorKind::TimedOut, None);
-            let result = match limit {
-                Some(limit) => timeout(limit, response).await.map_err(timed_out)?,
-                None => response.await,
-            };
-            let mut response =
-                result.map_err(|cause| operation.error(ErrorKind::Failed, Some(cause.into())))?;
+            let mut response = operation.attempt(response).await?;
             let receipt = operation.receipt(response.headers());
             response.extensions_mut().insert(receipt);
             Ok(response)

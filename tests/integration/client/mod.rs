@@ -2,6 +2,8 @@
 
 mod end_to_end;
 mod keys;
+#[cfg(feature = "reqwest-0-13")]
+mod reqwest;
 mod retries;
 
 use std::{
