@@ -8,12 +8,12 @@ use crate::rejection::{Code, Rejection};
 
 /// The conventions that a service's clients expect of its rejections.
 ///
-/// | Code | `Default` | `Ietf` | `Stripe` |
-/// |---|---|---|---|
-/// | [`KeyReused`](Code::KeyReused) | 409 | 422 | 400 |
-/// | [`InFlight`](Code::InFlight) | 429 | 409 | 409 |
+/// | Code | `Default` | `Ietf` | `Stripe` | `AgenticCommerce` |
+/// |---|---|---|---|---|
+/// | [`KeyReused`](Code::KeyReused) | 409 | 422 | 400 | 422 |
+/// | [`InFlight`](Code::InFlight) | 429 | 409 | 409 | 409 |
 ///
-/// The other codes have the same status in all three.
+/// The other codes have the same status in all of them.
 ///
 /// ```
 /// use tower_idempotency::{Dialect, IdempotencyLayer, MemoryStore, Scope};
@@ -31,17 +31,21 @@ pub enum Dialect {
     Ietf,
     /// The errors of Stripe's API, with the `Stripe-Should-Retry` header that its SDKs obey.
     Stripe,
+    /// The errors of the Agentic Commerce Protocol: `{"type", "code", "message"}`.
+    ///
+    /// **Each path has keys of its own**, as that protocol requires. A route that changes to or from
+    /// this dialect therefore no longer finds its earlier records. See `docs/agentic-commerce.md`.
+    AgenticCommerce,
 }
 
 impl Dialect {
-    pub(super) fn status(self, code: Code) -> StatusCode {
+    pub(in crate::layer) fn status(self, code: Code) -> StatusCode {
         use Code::*;
         match (code, self) {
-            (KeyReused, Self::Default) | (InFlight, Self::Ietf | Self::Stripe) => {
-                StatusCode::CONFLICT
-            }
-            (KeyReused, Self::Ietf) => StatusCode::UNPROCESSABLE_ENTITY,
+            (KeyReused, Self::Default) => StatusCode::CONFLICT,
+            (KeyReused, Self::Ietf | Self::AgenticCommerce) => StatusCode::UNPROCESSABLE_ENTITY,
             (KeyReused, Self::Stripe) => StatusCode::BAD_REQUEST,
+            (InFlight, Self::Ietf | Self::Stripe | Self::AgenticCommerce) => StatusCode::CONFLICT,
             (InFlight | LimitReached, _) => StatusCode::TOO_MANY_REQUESTS,
             // Clients take any 4xx to mean that it did not happen.
             (ReconcileRequired | ResponseNotStored | FingerprintChanged | RolledBack, _) => {
@@ -54,34 +58,63 @@ impl Dialect {
         }
     }
 
+    /// The code as the body spells it.
+    pub(in crate::layer) fn code(self, code: Code) -> String {
+        match (self, code) {
+            (Self::Default | Self::Ietf, _) => code.as_str().to_owned(),
+            (Self::Stripe, Code::InFlight) => "idempotency_key_in_use".to_owned(),
+            (Self::AgenticCommerce, Code::KeyMissing) => "idempotency_key_required".to_owned(),
+            (Self::AgenticCommerce, Code::KeyReused) => "idempotency_conflict".to_owned(),
+            (Self::Stripe | Self::AgenticCommerce, _) => code.as_str().to_ascii_lowercase(),
+        }
+    }
+
+    /// The body's `type`, in the dialects that have one.
+    pub(in crate::layer) fn error_type(self, code: Code) -> Option<&'static str> {
+        Some(match (self, self.status(code).as_u16()) {
+            (Self::Default, _) => return None,
+            (Self::Ietf, _) => "about:blank",
+            (Self::Stripe, _) if code == Code::KeyReused => "idempotency_error",
+            (Self::Stripe, 500..) => "api_error",
+            (Self::Stripe, _) => "invalid_request_error",
+            (Self::AgenticCommerce, 503) => "service_unavailable",
+            (Self::AgenticCommerce, 500..) => "processing_error",
+            (Self::AgenticCommerce, _) => "invalid_request",
+        })
+    }
+
+    pub(in crate::layer) fn media_type(self) -> &'static str {
+        if self == Self::Ietf { "application/problem+json" } else { "application/json" }
+    }
+
     pub(super) fn render(self, rejection: &Rejection, status: StatusCode) -> Response<Bytes> {
-        let (code, message, details) = (rejection.code(), rejection.message(), rejection.details());
+        let (kind, code) = (self.error_type(rejection.code()), self.code(rejection.code()));
+        let (message, details) = (rejection.message(), rejection.details());
         let body = match self {
             Self::Default => {
-                json!({"error": {"code": code.as_str(), "message": message, "details": details}})
+                json!({"error": {"code": code, "message": message, "details": details}})
             }
             Self::Ietf => {
                 let mut problem = json!({
-                    "type": "about:blank",
+                    "type": kind,
                     "title": status.canonical_reason().unwrap_or_default(),
                     "status": status.as_u16(),
                     "detail": message,
-                    "code": code.as_str(),
+                    "code": code,
                 });
                 details.iter().for_each(|(name, value)| problem[name] = value.clone());
                 problem
             }
             Self::Stripe => {
-                let (kind, code) = stripe_type_and_code(code);
                 json!({"error": {"type": kind, "code": code, "message": message, "details": details}})
             }
+            // The protocol's schema allows no further members.
+            Self::AgenticCommerce => json!({"type": kind, "code": code, "message": message}),
         };
         let mut response = Response::new(Bytes::from(body.to_string()));
         *response.status_mut() = status;
         let headers = response.headers_mut();
-        let media_type =
-            if self == Self::Ietf { "application/problem+json" } else { "application/json" };
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static(media_type));
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(self.media_type()));
         if self == Self::Stripe {
             let should_retry = if rejection.retry_after().is_some() { "true" } else { "false" };
             for name in ["stripe-should-retry", "x-should-retry"] {
@@ -90,14 +123,4 @@ impl Dialect {
         }
         response
     }
-}
-
-fn stripe_type_and_code(code: Code) -> (&'static str, String) {
-    let kind = match code {
-        Code::KeyReused => "idempotency_error",
-        Code::InFlight => return ("invalid_request_error", "idempotency_key_in_use".to_owned()),
-        _ if Dialect::Stripe.status(code).is_server_error() => "api_error",
-        _ => "invalid_request_error",
-    };
-    (kind, code.as_str().to_ascii_lowercase())
 }

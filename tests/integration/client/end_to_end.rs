@@ -16,7 +16,8 @@ use crate::{
     support::{Answer, App, Example, layer, millis, secs, serve},
 };
 
-const DIALECTS: [Dialect; 3] = [Dialect::Default, Dialect::Ietf, Dialect::Stripe];
+const DIALECTS: [Dialect; 4] =
+    [Dialect::Default, Dialect::Ietf, Dialect::Stripe, Dialect::AgenticCommerce];
 
 #[tokio::test]
 async fn a_thousand_operations_have_a_thousand_effects_though_responses_are_dropped() {

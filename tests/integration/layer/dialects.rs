@@ -37,6 +37,7 @@ async fn each_dialect_has_its_statuses_and_all_have_the_same_headers() {
         (Dialect::Default, [409, 429, 500, 400, 503]),
         (Dialect::Ietf, [422, 409, 500, 400, 503]),
         (Dialect::Stripe, [400, 409, 500, 400, 503]),
+        (Dialect::AgenticCommerce, [422, 409, 500, 400, 503]),
     ] {
         let answers = rejections(|layer| layer.dialect(dialect)).await;
         assert_eq!(answers.each_ref().map(|answer| answer.status), statuses);
