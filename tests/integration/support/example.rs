@@ -2,8 +2,9 @@
 
 use std::{
     env,
+    fs::File,
     net::SocketAddr,
-    path::PathBuf,
+    path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     sync::OnceLock,
 };
@@ -16,16 +17,20 @@ use tokio::{
 
 use super::{Client, PATIENCE};
 
-const FEATURES: [(&str, bool); 9] = [
+const FEATURES: &[(&str, bool)] = &[
+    ("_openapi-tests", cfg!(feature = "_openapi-tests")),
     ("admin", cfg!(feature = "admin")),
     ("axum", cfg!(feature = "axum")),
     ("client", cfg!(feature = "client")),
     ("conformance", cfg!(feature = "conformance")),
+    ("default", cfg!(feature = "default")),
     ("grpc", cfg!(feature = "grpc")),
     ("metrics", cfg!(feature = "metrics")),
     ("postgres", cfg!(feature = "postgres")),
     ("redis", cfg!(feature = "redis")),
+    ("reqwest-0-13", cfg!(feature = "reqwest-0-13")),
     ("sqlite", cfg!(feature = "sqlite")),
+    ("utoipa-6", cfg!(feature = "utoipa-6")),
 ];
 
 /// A running example server, killed when it is dropped.
@@ -37,10 +42,21 @@ pub(crate) struct Example {
 impl Example {
     /// The command that runs an example. Examples are built first, as a filtered test run would not.
     pub(crate) fn command(name: &str) -> Command {
-        static DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
-        let mut command = Command::new(DIRECTORY.get_or_init(build_examples).join(name));
-        command.stdin(Stdio::null()).kill_on_drop(true);
-        command
+        static BUILD: OnceLock<Build> = OnceLock::new();
+        succeeded(BUILD.get_or_init(|| {
+            let mut cargo = std::process::Command::new(env!("CARGO"));
+            cargo.args(["build", "--quiet", "--examples", "--no-default-features"]);
+            cargo.args(profile_directory().ends_with("release").then_some("--release"));
+            build(cargo.arg("--features"))
+        }));
+        command(&profile_directory().join("examples").join(name))
+    }
+
+    /// The command that runs the released commit's sandbox, which is built from the git history.
+    pub(crate) fn released_sandbox() -> Command {
+        static BUILD: OnceLock<Build> = OnceLock::new();
+        let script = || build(std::process::Command::new("bash").args([".ci/released", "sandbox"]));
+        command(succeeded(BUILD.get_or_init(script)).trim_end().as_ref())
     }
 
     /// Starts a server, and waits until it listens.
@@ -84,17 +100,47 @@ impl Example {
     }
 }
 
-fn build_examples() -> PathBuf {
-    // This binary is in `<target>/<profile>/deps`.
-    let profile = env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned();
+/// This binary is in `<target>/<profile>/deps`.
+fn profile_directory() -> PathBuf {
+    env::current_exe().unwrap().ancestors().nth(2).unwrap().to_owned()
+}
+
+fn command(program: &Path) -> Command {
+    let mut command = Command::new(program);
+    command.stdin(Stdio::null()).kill_on_drop(true);
+    command
+}
+
+/// What a build printed, or its errors. A failure is kept, so that each test does not repeat it.
+type Build = Result<String, String>;
+
+fn succeeded(build: &Build) -> &str {
+    build.as_ref().unwrap_or_else(|errors| panic!("the example did not build:\n{errors}"))
+}
+
+/// Runs a build, with this binary's features as its last argument.
+fn build(command: &mut std::process::Command) -> Build {
     let features: Vec<_> = FEATURES.iter().filter(|(_, on)| *on).map(|(name, _)| *name).collect();
-    let mut cargo = std::process::Command::new(env!("CARGO"));
-    cargo.args(["build", "--quiet", "--examples", "--features", &features.join(",")]);
-    cargo.args(profile.ends_with("release").then_some("--release"));
+    command.arg(features.join(",")).env("CARGO_TARGET_DIR", profile_directory().parent().unwrap());
     // Some build scripts would see the variables that cargo sets for a test as a change.
     for (name, _) in env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_")) {
-        cargo.env_remove(name);
+        command.env_remove(name);
     }
-    assert!(cargo.status().unwrap().success(), "the examples did not build");
-    profile.join("examples")
+    // Some test runners start a process for each test.
+    let lock = File::create(profile_directory().join("examples.lock")).unwrap();
+    lock.lock().unwrap();
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+}
+
+#[test]
+fn examples_are_built_with_every_feature_of_the_tests() {
+    let manifest = include_str!("../../../Cargo.toml").lines();
+    let table = manifest
+        .skip_while(|line| *line != "[features]")
+        .take_while(|line| *line != "[dependencies]");
+    for (name, _) in table.filter_map(|line| line.split_once(" = [")) {
+        assert!(FEATURES.iter().any(|(known, _)| *known == name), "{name} is not in FEATURES");
+    }
 }
