@@ -43,6 +43,7 @@
 //! | `grpc` | Fingerprints, keys and streams from protobuf descriptors. Plain gRPC needs no feature |
 //! | `admin` | The operator API as axum routes |
 //! | `client` | A client layer that retries with one key |
+//! | `reqwest-0-13` | That layer as a middleware for reqwest |
 //! | `metrics` | Counters, histograms and gauges through the `metrics` crate |
 //! | `conformance` | The test suite for a store of your own |
 
@@ -98,6 +99,9 @@ mod manual {
     #[cfg(feature = "client")]
     #[doc = include_str!("../docs/client.md")]
     mod client {}
+    #[cfg(feature = "reqwest-0-13")]
+    #[doc = include_str!("../docs/reqwest.md")]
+    mod reqwest {}
     #[doc = include_str!("../docs/keys.md")]
     mod keys {}
     #[doc = include_str!("../docs/configuration.md")]
@@ -106,6 +110,8 @@ mod manual {
     mod decisions {}
     #[doc = include_str!("../docs/errors.md")]
     mod errors {}
+    #[doc = include_str!("../docs/agentic-commerce.md")]
+    mod agentic_commerce {}
     #[doc = include_str!("../docs/layer-order.md")]
     mod layer_order {}
     #[cfg(feature = "axum")]

@@ -79,6 +79,8 @@ enum DialectFlag {
     Default,
     Ietf,
     Stripe,
+    #[value(alias = "acp")]
+    AgenticCommerce,
 }
 
 #[tokio::main]
@@ -207,6 +209,7 @@ fn configure<S: Store>(
         DialectFlag::Default => Dialect::Default,
         DialectFlag::Ietf => Dialect::Ietf,
         DialectFlag::Stripe => Dialect::Stripe,
+        DialectFlag::AgenticCommerce => Dialect::AgenticCommerce,
     })
 }
 

@@ -1,5 +1,6 @@
 //! The layer's behaviour over HTTP. What involves a store runs on every store.
 
+mod agentic_commerce;
 mod bad_input;
 mod composition;
 mod content;

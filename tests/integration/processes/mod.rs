@@ -28,6 +28,7 @@ macro_rules! on_durable_stores {
 
 mod crash_run;
 mod interface;
+mod mixed_releases;
 mod outages;
 #[cfg(target_os = "linux")]
 mod overload;

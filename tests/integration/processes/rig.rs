@@ -44,8 +44,11 @@ impl Rig {
 
     /// A server's command. Its `flags` override the ones that every server here has.
     pub(super) fn command(&self, flags: &str) -> Command {
+        self.configured(Example::command("sandbox"), flags)
+    }
+
+    fn configured(&self, mut command: Command, flags: &str) -> Command {
         let log = File::options().create(true).append(true).open(self.directory.path().join("log"));
-        let mut command = Example::command("sandbox");
         command
             .args(["--store", &self.store, "--ledger"])
             .arg(self.directory.path().join("ledger"))
@@ -59,6 +62,11 @@ impl Rig {
 
     pub(super) async fn start(&self, flags: &str) -> Sandbox {
         Sandbox::new(Example::run(&mut self.command(flags)).await)
+    }
+
+    /// Starts the released commit's sandbox.
+    pub(super) async fn start_released(&self, flags: &str) -> Sandbox {
+        Sandbox::new(Example::run(&mut self.configured(Example::released_sandbox(), flags)).await)
     }
 
     /// Starts two servers at once.
