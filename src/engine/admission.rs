@@ -3,43 +3,44 @@
 //! All of this runs in the caller's own future and may be dropped at any point. Only a claim, and
 //! what follows it, is detached.
 
+use std::{mem, sync::Arc, time::Duration};
+
 use bytes::Bytes;
 use tokio::time::Instant;
 use tracing::Span;
 
 use super::{
-    Engine, Protocol, Record, Work, answers,
-    record::{Phase, Request},
-    register::Sight,
-    telemetry,
-    tracker::Permit,
-    work::Report,
+    attempt::Attempt,
+    context::Context,
+    execution::Execution,
+    hold::Hold,
+    operations::Permit,
+    reconciling,
+    record::{Phase, Record, Request},
+    records::Reading,
+    rejections, telemetry,
+    work::{Answer, Work},
 };
 use crate::{
-    decision::{Decision, Evidence, Reason, Verdict, decide},
-    fingerprint::{Content, Fingerprint, Fingerprinter},
-    key::InvalidName,
+    decision::{Decision, Evidence, Reason, SOON, Verdict, decide},
+    fingerprint::Fingerprinter,
     rejection::Rejection,
     store::RecordId,
 };
 
 /// A request that loses this many races for one key in a row is braked.
-const MAX_CLAIMS: u32 = 16;
+const MAX_LOST_RACES: u32 = 16;
 
 /// A request that is ready to be decided.
 pub(crate) struct Operation<'a> {
-    pub(super) id: RecordId,
-    pub(super) request: Request,
-    pub(super) sight: Sight,
-    pub(super) span: &'a Span,
-    /// For a conflict to say what counts.
-    fingerprinter: &'a Fingerprinter,
-}
-
-impl Operation<'_> {
-    fn take_sight(&mut self) -> Sight {
-        std::mem::replace(&mut self.sight, Sight::Unread)
-    }
+    pub(crate) id: RecordId,
+    pub(crate) request: Request,
+    pub(crate) reading: Reading,
+    /// Lets a conflict say what counts as content.
+    pub(crate) fingerprinter: &'a Fingerprinter,
+    pub(crate) span: &'a Span,
+    /// The attempt of a layer further out, which this request is already a part of.
+    pub(crate) outer: Option<Attempt>,
 }
 
 pub(crate) enum Admitted<T> {
@@ -48,154 +49,126 @@ pub(crate) enum Admitted<T> {
     Replay(Box<Record>, Bytes),
 }
 
-/// What is known of a request before its fingerprint.
-pub(crate) struct Arrival<'a> {
-    pub(crate) id: RecordId,
-    pub(crate) protocol: Protocol,
-    pub(crate) fingerprinter: &'a Fingerprinter,
-    pub(crate) span: &'a Span,
-}
-
-impl<'a> Arrival<'a> {
-    pub(super) fn with_fingerprint(
-        self,
-        (method, path): (&str, &str),
-        fingerprint: Fingerprint,
-    ) -> Operation<'a> {
-        let Self { id, protocol, fingerprinter, span } = self;
-        let endpoint = [method, " ", path].concat();
-        let request = Request { protocol, endpoint, fingerprint, raw: None, settings: 0 };
-        Operation { id, request, sight: Sight::Unread, span, fingerprinter }
+/// Reads the record where that is nearly free, which spares an identical retry its fingerprint.
+pub(super) async fn first_reading(context: &Context, id: &RecordId) -> Result<Reading, Rejection> {
+    if context.records.reads_are_cheap() {
+        context.records.read(id).await
+    } else {
+        Ok(Reading::NotRead)
     }
 }
 
-impl Engine {
-    pub(crate) fn id(&self, scope: &str, key: &str) -> Result<RecordId, InvalidName> {
-        self.settings().id(scope, key)
-    }
-
-    /// Fingerprints a request. Where reads are nearly free, an identical retry is spared that.
-    pub(crate) async fn identify<'a>(
-        &self,
-        arrival: Arrival<'a>,
-        content: Content<'_>,
-    ) -> Result<Operation<'a>, Rejection> {
-        let fingerprinter = arrival.fingerprinter;
-        let raw = fingerprinter.raw(content);
-        let sight = if self.0.store.reads_are_cheap() {
-            self.look(&arrival.id).await?
-        } else {
-            Sight::Unread
-        };
-        let fingerprint = match sight.record() {
-            Some(record) if record.data.request.is_identical(Some(&raw)) => record.fingerprint(),
-            _ => fingerprinter.fingerprint(content)?,
-        };
-        let mut operation = arrival.with_fingerprint(content.endpoint(), fingerprint);
-        operation.request.raw = Some(raw);
-        operation.request.settings = fingerprinter.settings();
-        operation.sight = sight;
-        Ok(operation)
-    }
-
-    /// Runs `work` if the verdict allows it.
-    pub(crate) async fn admit<W: Work>(
-        &self,
-        operation: &mut Operation<'_>,
-        mut work: W,
-    ) -> Result<Admitted<W::Output>, Rejection> {
-        let (mut claims, mut wait_until, mut has_reconciled) = (0, None, false);
-        let decision = loop {
-            let decision = decide(&self.evidence(operation));
-            let is_unread = matches!(operation.sight, Sight::Unread);
-            operation.sight = match decision.verdict() {
-                Verdict::ReplaySafe if claims == MAX_CLAIMS => return Err(answers::in_flight()),
-                Verdict::ReplaySafe => match self.permit() {
-                    Ok(permit) => match self.start(operation, decision, work, permit).await {
-                        Report::Answer(answer) => return answer.map(Admitted::Ran),
-                        Report::Beaten(beaten) => {
-                            claims += 1;
-                            work = beaten.0;
-                            beaten.1
+/// Runs `work` if the verdict allows it.
+///
+/// Each turn of the loop decides on the latest reading, and either ends or gets a newer one.
+pub(super) async fn admit<W: Work>(
+    context: &Arc<Context>,
+    mut operation: Operation<'_>,
+    mut work: W,
+) -> Result<Admitted<W::Output>, Rejection> {
+    let (mut lost_races, mut wait_until, mut has_reconciled) = (0, None, false);
+    let decision = loop {
+        let decision = decide(&operation.evidence(context));
+        let is_unread = matches!(operation.reading, Reading::NotRead);
+        operation.reading = match decision.verdict() {
+            Verdict::ReplaySafe if lost_races == MAX_LOST_RACES => {
+                return Err(rejections::in_flight());
+            }
+            Verdict::ReplaySafe => match context.permit() {
+                Ok(permit) => {
+                    match operation.execution(context, decision, permit).spawn(work).await {
+                        Some(Answer::Ran(output)) => return Ok(Admitted::Ran(output)),
+                        Some(Answer::Rejected(rejection)) => return Err(rejection),
+                        Some(Answer::LostRace(lost)) => {
+                            lost_races += 1;
+                            work = lost.0;
+                            lost.1
                         }
-                    },
-                    // Replays go on under overload, and below, once a budget is spent.
-                    Err(_) if is_unread => self.look(&operation.id).await?,
-                    Err(overloaded) => return Err(overloaded),
-                },
-                _ if is_unread => self.look(&operation.id).await?,
-                Verdict::Brake if decision.reason() == Reason::InFlight => {
-                    let until = *wait_until.get_or_insert(Instant::now() + self.settings().wait);
-                    claims = 0;
-                    match Box::pin(self.wait_for(operation, until)).await? {
-                        Some(sight) => sight,
-                        None => break decision,
+                        None => return Err(rejections::reconcile_required(None)),
                     }
                 }
-                Verdict::ReconcileRequired if !has_reconciled => {
-                    has_reconciled = true;
-                    Box::pin(self.reconcile_for_retry(operation.take_sight())).await?
+                // The key may have a response, and replays go on under overload.
+                Err(_) if is_unread => context.records.read(&operation.id).await?,
+                Err(overloaded) => return Err(overloaded),
+            },
+            // Replays also go on once the scope's budget is spent.
+            _ if is_unread => context.records.read(&operation.id).await?,
+            // Waiting and reconciling are boxed, to keep the future of every request small.
+            Verdict::Brake if decision.reason() == Reason::InFlight => {
+                let until = *wait_until.get_or_insert(Instant::now() + context.settings.wait);
+                if Instant::now() >= until {
+                    break decision;
                 }
-                _ => break decision,
-            };
-        };
-        telemetry::decided(operation.span, decision);
-        self.conclude(operation, decision)
-    }
-
-    pub(super) fn permit(&self) -> Result<Permit, Rejection> {
-        self.0.tracker.admit(self.settings().max_operations).ok_or_else(answers::overloaded)
-    }
-
-    fn evidence(&self, Operation { id, request, sight, .. }: &Operation<'_>) -> Evidence {
-        let evidence = match sight {
-            Sight::Unread | Sight::Vacant(_) => Evidence::new(request.fingerprint),
-            // A transaction's content cannot be seen, and it holds the key for as long as it is open.
-            Sight::Locked => Evidence::new(request.fingerprint)
-                .in_flight(request.fingerprint, std::time::Duration::MAX),
-            Sight::Found(record) => {
-                let recorded = &record.data.request;
-                let is_identical = recorded.is_identical(request.raw.as_ref());
-                let submitted = if is_identical { recorded } else { request }.fingerprint;
-                record
-                    .testify(Evidence::new(submitted))
-                    .settings_changed(recorded.may_differ_by_settings(request))
+                lost_races = 0;
+                let _permit = context.permit()?;
+                let Operation { id, reading, .. } = &operation;
+                match Box::pin(context.waiters.wait(&context.records, id, reading, until)).await {
+                    Some(reading) => reading,
+                    None => break decision,
+                }
             }
+            Verdict::ReconcileRequired if !has_reconciled => {
+                has_reconciled = true;
+                let reading = mem::replace(&mut operation.reading, Reading::NotRead);
+                Box::pin(reconciling::for_retry(context, reading)).await?
+            }
+            _ => break decision,
         };
-        let settings = self.settings();
-        let limit = settings.failure_limit;
+    };
+    telemetry::decided(operation.span, decision);
+    operation.answer_without_running(context, decision)
+}
+
+impl Operation<'_> {
+    fn evidence(&self, context: &Context) -> Evidence {
+        let submitted = self.request.fingerprint;
+        let evidence = match &self.reading {
+            Reading::NotRead | Reading::Vacant(_) => Evidence::new(submitted),
+            // A transaction's content cannot be seen, and it holds the key for as long as it is open.
+            Reading::Locked => Evidence::new(submitted).in_flight(submitted, Duration::MAX),
+            Reading::Found(record) => record.add_to(record.data.request.compare(&self.request)),
+        };
+        let limit = context.settings.failure_limit;
         let evidence = evidence.failure_limit(limit.failures, limit.cool_down);
-        match settings.budget {
-            Some(budget) => self.0.budgets.testify(budget, id, evidence),
+        match context.settings.budget {
+            Some(budget) => context.budgets.add_to(budget, &self.id, evidence),
             None => evidence,
         }
     }
 
-    /// The answer to a request that does not run.
-    fn conclude<T>(
-        &self,
-        operation: &mut Operation<'_>,
+    fn execution(&self, context: &Arc<Context>, decision: Decision, permit: Permit) -> Execution {
+        let hold = Hold::new(context.clone(), self.id.clone(), &self.request, &self.reading);
+        let attempt = Attempt::new(hold, self.outer.clone());
+        Execution { attempt, decision, span: self.span.clone(), permit }
+    }
+
+    fn answer_without_running<T>(
+        self,
+        context: &Context,
         decision: Decision,
     ) -> Result<Admitted<T>, Rejection> {
-        let Sight::Found(record) = operation.take_sight() else {
-            return Err(answers::brake(decision));
+        let Reading::Found(record) = self.reading else {
+            return Err(rejections::brake(decision));
         };
         Err(match (decision.reason(), &record.data.phase) {
             (Reason::Committed, Phase::Committed(reply)) => {
-                let (reply, protocol) = (reply.clone(), record.data.request.protocol);
-                if protocol == operation.request.protocol {
+                let (reply, protocol) = (reply.clone(), record.protocol());
+                if protocol == self.request.protocol {
                     return Ok(Admitted::Replay(record, reply));
                 }
-                answers::not_stored(&record, format_args!("it is {protocol}"))
+                rejections::not_stored(&record, format_args!("it is {protocol}"))
             }
             (Reason::KeyReused, _) => {
-                answers::key_reused(operation.request.fingerprint, &record, operation.fingerprinter)
+                rejections::key_reused(self.request.fingerprint, &record, self.fingerprinter)
             }
-            (Reason::FingerprintChanged, _) => answers::fingerprint_changed(&record),
+            (Reason::FingerprintChanged, _) => rejections::fingerprint_changed(&record),
             (Reason::EffectUnconfirmed | Reason::LeaseLapsed, _) => {
-                self.reconcile_required(Some(&record))
+                let reconciler = context.settings.reconciler_for(&record);
+                rejections::reconcile_required(
+                    reconciler.map(|it| it.quiet_left(&record).max(SOON)),
+                )
             }
-            _ => answers::brake(decision),
+            _ => rejections::brake(decision),
         })
     }
 }

@@ -52,7 +52,7 @@ impl Budgets {
     }
 
     /// Adds the state of the scope's budget to `evidence`.
-    pub(super) fn testify(&self, budget: Budget, id: &RecordId, evidence: Evidence) -> Evidence {
+    pub(super) fn add_to(&self, budget: Budget, id: &RecordId, evidence: Evidence) -> Evidence {
         let Some(refills) = self.refills.get(&Account::new(budget, id)) else { return evidence };
         let now = Instant::now();
         let refilled = refills.partition_point(|&at| at <= now);

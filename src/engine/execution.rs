@@ -1,117 +1,103 @@
 //! Claims, runs and settles one attempt, in a task that outlives its caller.
+//!
+//! Servers drop a request's future when its client goes. Between a claim and its outcome, that would
+//! leave the effect half done.
 
-use std::{pin::pin, sync::Arc};
+use std::pin::pin;
 
 use tracing::{Instrument, Span};
 
 use super::{
-    Attempt, Caller, Doubt, Engine, Finished, Outcome, Work,
-    admission::Operation,
-    answers,
-    claim::{Claim, WriteError},
-    register::Sight,
-    telemetry,
-    tracker::Permit,
-    work::Report,
+    attempt::Attempt,
+    operations::Permit,
+    outcome::{Effect, Ending, Exit, Stop},
+    records::Reading,
+    rejections, telemetry,
+    work::{Answer, Caller, Delivery, Finished, Work},
 };
 use crate::{
     decision::Decision,
     store::{StoreError, Written},
 };
 
-/// What a detached task needs besides its work.
-pub(super) struct Execution<W: Work> {
-    pub(super) claim: Arc<Claim>,
-    pub(super) caller: Caller<W>,
-    /// Reported only if the claim is won.
+/// An attempt that `decide` has allowed, and that has written nothing yet.
+pub(super) struct Execution {
+    pub(super) attempt: Attempt,
+    /// It is reported only if the claim is won.
     pub(super) decision: Decision,
     pub(super) span: Span,
     pub(super) permit: Permit,
 }
 
-impl Engine {
-    /// Starts an attempt, and waits for what it reports.
-    ///
-    /// Servers drop a request's future when its client goes, which between a claim and its outcome
-    /// would leave the effect half done. Hence the task.
-    pub(super) fn start<W: Work>(
-        &self,
-        operation: &Operation<'_>,
-        decision: Decision,
-        work: W,
-        permit: Permit,
-    ) -> impl Future<Output = Report<W>> {
-        let (caller, report) = Caller::new();
-        let (claim, span) = (Arc::new(Claim::new(self, operation)), operation.span.clone());
-        self.spawn(Execution { claim, caller, decision, span, permit }, work);
-        // The task ends without a word only if its runtime shuts down or the store panics.
-        async {
-            report.await.unwrap_or_else(|_| Report::Answer(Err(self.reconcile_required(None))))
-        }
+impl Execution {
+    /// Spawns the attempt. Its answer is missing only if its runtime shuts down or the store panics.
+    pub(super) fn spawn<W: Work>(self, work: W) -> impl Future<Output = Option<Answer<W>>> {
+        let (caller, answer) = Caller::new();
+        tokio::spawn(self.run(work, caller).in_current_span());
+        async { answer.await.ok() }
     }
 
-    fn spawn<W: Work>(&self, execution: Execution<W>, work: W) {
-        if let Some(store) = &self.settings().transactional {
-            tokio::spawn(execution.in_transaction(store.clone(), work).in_current_span());
-            return;
-        }
-        tokio::spawn(execution.under_lease(work).in_current_span());
-    }
-}
-
-impl<W: Work> Execution<W> {
-    async fn under_lease(self, work: W) {
-        let Self { claim, mut caller, decision, span, permit } = self;
-        match claim.open().await {
-            Ok(Written::Applied) => telemetry::decided(&span, decision),
+    async fn run<W: Work>(self, work: W, mut caller: Caller<W>) {
+        let hold = self.attempt.hold();
+        match hold.acquire().await {
+            Ok(Written::Applied) => telemetry::decided(&self.span, self.decision),
             Ok(lost) => {
-                drop(permit);
-                return caller.give_back(work, Sight::after(&claim.id, lost));
+                let reading = Reading::after(hold.id(), lost);
+                // The caller may claim again at once, and needs the permit for that.
+                drop(self.permit);
+                return caller.send(match reading {
+                    Ok(reading) => Answer::LostRace(Box::new((work, reading))),
+                    Err(rejection) => Answer::Rejected(rejection),
+                });
             }
-            Err(error) => return Box::pin(give_up(&claim, caller, work, error)).await,
+            // Rare paths are boxed, here and below, to keep the task of every request small.
+            Err(error) => return Box::pin(give_up(&self.attempt, work, caller, error)).await,
         }
         let finished = {
-            let handler = pin!(work.run(Attempt::new(claim.clone()), &mut caller));
-            claim.supervise(handler).await
+            let handler = pin!(work.run(self.attempt.clone(), &mut caller));
+            hold.supervise(handler).await
         };
-        settle(&claim, caller, finished).await;
+        let finished = finished.unwrap_or_else(|stop| stopped(&self.attempt, stop));
+        settle(&self.attempt, finished, caller).await;
     }
 }
 
 /// Answers a caller whose handler never started, and frees the claim in case it landed.
-async fn give_up<W: Work>(claim: &Claim, mut caller: Caller<W>, work: W, error: StoreError) {
-    // The work holds the request and the inner service's readiness, which the retries do not need.
+async fn give_up<W: Work>(attempt: &Attempt, work: W, mut caller: Caller<W>, error: StoreError) {
+    // The work holds the request and the inner service's readiness, which the withdrawal does not need.
     drop(work);
-    caller.reject(answers::store_unavailable(&error));
-    if !error.is_full() {
-        claim.withdraw().await;
+    let may_have_landed = !error.changed_nothing();
+    caller.send(Answer::Rejected(rejections::store_unavailable(error)));
+    if may_have_landed {
+        attempt.hold().withdraw().await;
     }
 }
 
-/// Records the outcome, and only then lets the caller see it.
-async fn settle<W: Work>(
-    claim: &Claim,
-    mut caller: Caller<W>,
-    finished: Result<Finished<W::Output>, Doubt>,
-) {
-    let was_stopped = matches!(finished, Err(Doubt::LeaseLapsed));
-    let (outcome, delivery) = match finished {
-        Ok(Finished { outcome, delivery }) => (outcome, Some(delivery)),
-        Err(doubt) => (Outcome::Unknown(doubt), None),
-    };
-    let mut held = claim.held.lock().await;
-    let mut write = claim.close(&mut held, outcome);
-    let written = claim.write(&mut held, &mut write).await;
+fn stopped<T>(attempt: &Attempt, stop: Stop) -> Finished<T> {
+    let outcome = attempt.end(Ending::without_status(Exit::Stopped(stop)));
+    Finished::without_answer(outcome)
+}
 
-    let is_lost = matches!(written, Err(WriteError::Lost));
-    if is_lost || was_stopped {
-        telemetry::lease_lost(&claim.id);
+/// Writes the outcome, then answers the caller, and then retries the write if it failed.
+async fn settle<W: Work>(attempt: &Attempt, finished: Finished<W::Output>, mut caller: Caller<W>) {
+    let hold = attempt.hold();
+    let settled = hold.finish(finished.outcome, finished.reply).await;
+
+    telemetry::attempt_ended(settled.effect);
+    let context = hold.context();
+    if let (Some(budget), Effect::None | Effect::Unknown) =
+        (context.settings.budget, settled.effect)
+    {
+        context.budgets.spend(budget, hold.id());
     }
-    match delivery.filter(|_| !is_lost) {
-        Some(delivery) => caller.deliver(delivery),
-        None => caller.reject(claim.engine.reconcile_required(None)),
+
+    match (settled.rejection, finished.delivery) {
+        (Some(rejection), _) => caller.send(Answer::Rejected(rejection)),
+        (None, Delivery::Whole(output)) => caller.answer(output),
+        (None, Delivery::EndOfStream(forward)) => forward(),
+        (None, Delivery::Nothing) => caller.send(Answer::Rejected(hold.reconcile_required())),
     }
-    if let Err(WriteError::Store(_)) = written {
-        Box::pin(claim.keep_writing(&mut held, &mut write)).await;
+    if let Some(write) = settled.unwritten {
+        Box::pin(hold.keep_writing(*write)).await;
     }
 }

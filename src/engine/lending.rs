@@ -8,7 +8,7 @@ use std::{
 
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 
-use super::Attempt;
+use super::attempt::Attempt;
 use crate::store::OpenTransaction;
 
 /// The transaction that holds the attempt's record in transactional mode, on any database driver.
@@ -68,7 +68,7 @@ impl Attempt {
     pub fn shared_transaction<C: Any>(
         &self,
     ) -> Result<SharedTransaction<C>, TransactionUnavailable> {
-        let slot = self.0.transaction.get().cloned();
+        let slot = self.hold().transaction_slot();
         let slot = slot.ok_or(TransactionUnavailable(Cause::LeaseMode))?;
         let guard = slot.try_lock_owned().map_err(|_| TransactionUnavailable(Cause::Borrowed))?;
         OwnedMutexGuard::try_map(guard, |slot| slot.as_mut()?.connection().downcast_mut())

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::Protocol;
+use super::record::Protocol;
 
 /// The result of an operation that a reconciler or an operator found to be applied.
 ///

@@ -1,179 +1,47 @@
-//! The engine's settings, and their setters.
+//! The engine's settings, and their defaults.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
-use super::{Engine, Reconciler, budget::Budget, reconcile::Installed};
-use crate::{
-    decision::FailureLimit,
-    key::{InvalidName, Part},
-    setting::{CENTURY, nonzero},
-    store::RecordId,
-};
+use super::{budget::Budget, outcome::Mode, reconciler::NamedReconciler, record::Record};
+use crate::decision::FailureLimit;
 
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub(crate) struct Settings {
+    pub(super) mode: Mode,
     pub(super) namespace: String,
     pub(super) lease: Duration,
-    /// `None` is for ever.
-    pub(super) retention: Option<Duration>,
     pub(super) wait: Duration,
     pub(super) failure_limit: FailureLimit,
     pub(super) budget: Option<Budget>,
     pub(super) run_timeout: Duration,
-    pub(super) store_timeout: Duration,
     pub(super) reconciler_timeout: Duration,
     pub(super) max_operations: usize,
     pub(crate) max_response_size: usize,
-    pub(super) reconciler: Option<Installed>,
-    pub(super) transactional: Option<Arc<dyn crate::store::TransactionalStore>>,
+    pub(super) reconciler: Option<NamedReconciler>,
 }
 
-impl Settings {
-    pub(super) fn new(retention: Option<Duration>) -> Self {
+impl Default for Settings {
+    fn default() -> Self {
         Self {
+            mode: Mode::Lease,
             namespace: String::new(),
             lease: Duration::from_secs(30),
-            retention,
             wait: Duration::ZERO,
             failure_limit: FailureLimit::default(),
             budget: None,
             run_timeout: Duration::from_mins(10),
-            store_timeout: Duration::from_secs(5),
             reconciler_timeout: Duration::from_secs(30),
             max_operations: 65_536,
             max_response_size: 4 << 20,
             reconciler: None,
-            transactional: None,
         }
-    }
-
-    /// For how long an owner retries a final write that fails.
-    pub(super) fn write_patience(&self) -> Duration {
-        self.store_timeout * 6
-    }
-
-    /// A tombstone outlasts every write that its owner may still have on the way.
-    pub(super) fn tombstone_life(&self) -> Duration {
-        self.write_patience() * 2
-    }
-
-    pub(super) fn id(&self, scope: &str, key: &str) -> Result<RecordId, InvalidName> {
-        RecordId::new(&self.namespace, scope, key)
     }
 }
 
-/// Settings. Each panics at once on a value that makes no sense, such as a zero lease.
-impl Engine {
-    /// Separates environments that share a store, such as `staging`. At most 64 characters.
-    #[track_caller]
-    pub fn namespace(self, namespace: impl Into<String>) -> Self {
-        let namespace = namespace.into();
-        if let Err(error) = Part::Namespace.check(&namespace) {
-            panic!("{error}");
-        }
-        self.configure(|settings| settings.namespace = namespace)
-    }
-
-    /// How long a key stays in flight after its owner was last heard from. The default is 30 s.
-    ///
-    /// The lease is renewed while the handler runs, so it need not cover the handler's run time.
-    #[track_caller]
-    pub fn lease(self, lease: Duration) -> Self {
-        let lease = nonzero(lease, "lease");
-        self.configure(|settings| settings.lease = lease)
-    }
-
-    /// How long a record is kept once it is settled; `None` is for ever. After that its key runs anew.
-    ///
-    /// The default is for ever, or 24 hours in memory. In-flight and unknown records never expire.
-    #[track_caller]
-    pub fn retention(self, retention: impl Into<Option<Duration>>) -> Self {
-        let retention = retention.into();
-        assert!(retention != Some(Duration::ZERO), "the retention must not be zero");
-        self.configure(|settings| settings.retention = retention)
-    }
-
-    /// How long a duplicate waits for the in-flight result before it is braked. The default is zero.
-    pub fn wait(self, wait: Duration) -> Self {
-        self.configure(|settings| settings.wait = wait.min(CENTURY))
-    }
-
-    /// Once a key has failed `failures` times with no effect, each failure brakes it for `cool_down`.
-    /// The default is 5 and 30 s.
-    #[track_caller]
-    pub fn failure_limit(self, failures: u32, cool_down: Duration) -> Self {
-        assert!(failures > 0, "the failure limit must not be zero");
-        let cool_down = nonzero(cool_down, "cool-down");
-        self.configure(|settings| settings.failure_limit = FailureLimit { failures, cool_down })
-    }
-
-    /// Once `attempts` of one scope have failed or become unknown within `window`, that scope starts
-    /// nothing new, while its replays go on. It is counted per process, and off by default.
-    #[track_caller]
-    pub fn budget(self, attempts: u32, window: Duration) -> Self {
-        assert!(attempts > 0, "the budget must not be zero");
-        let window = nonzero(window, "budget's window");
-        self.configure(|settings| settings.budget = Some(Budget { attempts, window }))
-    }
-
-    /// How long a handler may run, with its response's body, before it is stopped and its effect is
-    /// unknown. The default is 10 minutes.
-    #[track_caller]
-    pub fn run_timeout(self, timeout: Duration) -> Self {
-        let timeout = nonzero(timeout, "run timeout");
-        self.configure(|settings| settings.run_timeout = timeout)
-    }
-
-    /// How long one store call may take. The default is 5 s.
-    ///
-    /// A final write that fails is retried in the background for six times as long.
-    #[track_caller]
-    pub fn store_timeout(self, timeout: Duration) -> Self {
-        let timeout = nonzero(timeout, "store timeout");
-        self.configure(|settings| settings.store_timeout = timeout)
-    }
-
-    /// How many operations may run or wait at once, across all clones. The default is 65,536.
-    #[track_caller]
-    pub fn max_operations(self, operations: usize) -> Self {
-        assert!(operations > 0, "the limit on operations must not be zero");
-        self.configure(|settings| settings.max_operations = operations)
-    }
-
-    /// The largest response body or job result that is stored, in bytes. The default is 4 MiB.
-    ///
-    /// A larger one still reaches its first caller, and its retries are told that it was not stored.
-    pub fn max_response_size(self, bytes: usize) -> Self {
-        self.configure(|settings| settings.max_response_size = bytes)
-    }
-
-    /// Installs what finds out whether an unknown effect happened.
-    ///
-    /// Records carry the `name`, so that [`sweep`](Self::sweep) takes only this reconciler's; keep it
-    /// the same across deploys.
-    ///
-    /// A call that a dead handler had already sent may still land. So [`Resolution::NotApplied`]
-    /// counts only once `quiet_period` has passed since the handler stopped: make it longer than such
-    /// a call can take to show up where the reconciler looks.
-    ///
-    /// [`Resolution::NotApplied`]: crate::Resolution::NotApplied
-    #[track_caller]
-    pub fn reconciler(
-        self,
-        name: impl Into<String>,
-        quiet_period: Duration,
-        reconciler: impl Reconciler,
-    ) -> Self {
-        let name = name.into();
-        assert!(!name.trim().is_empty(), "the reconciler's name must not be blank");
-        let installed = Installed { name, quiet_period, reconciler: Arc::new(reconciler) };
-        self.configure(|settings| settings.reconciler = Some(installed))
-    }
-
-    /// How long the reconciler may take over one record. The default is 30 s.
-    #[track_caller]
-    pub fn reconciler_timeout(self, timeout: Duration) -> Self {
-        let timeout = nonzero(timeout, "reconciler timeout");
-        self.configure(|settings| settings.reconciler_timeout = timeout)
+impl Settings {
+    /// The reconciler that may answer for `record`. A record from before there was one is adopted.
+    pub(super) fn reconciler_for(&self, record: &Record) -> Option<&NamedReconciler> {
+        let reconciler = self.reconciler.as_ref()?;
+        record.reconciler().is_none_or(|name| name == reconciler.name).then_some(reconciler)
     }
 }

@@ -4,6 +4,7 @@ use std::{error::Error, fmt};
 
 use tracing::{Span, field::Empty, level_filters::LevelFilter};
 
+use super::outcome::Effect;
 use crate::{decision::Decision, rejection::Rejection, store::RecordId};
 
 /// Adds one to a counter, if the `metrics` feature is on.
@@ -46,7 +47,13 @@ pub(crate) fn rejected(rejection: &Rejection) {
     count!("idempotency_rejections_total", "code" => rejection.code().as_str());
 }
 
-pub(super) fn attempt_ended(effect: &'static str) {
+pub(super) fn attempt_ended(effect: Effect) {
+    let effect = match effect {
+        Effect::Committed => "committed",
+        Effect::Refused => "refused",
+        Effect::None => "none",
+        Effect::Unknown => "unknown",
+    };
     count!("idempotency_attempts_total", "effect" => effect);
 }
 

@@ -5,7 +5,7 @@ use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::Response;
 
-use super::{KeySource, Scope, classify::Classifier, grpc::Streaming, render::Renderer};
+use super::{KeySource, Scope, classify::Classifier, protocol::grpc::Streaming, render::Renderer};
 use crate::{engine::Engine, fingerprint::Fingerprinter};
 
 type ReplayHook = dyn Fn(&mut Response<Bytes>) + Send + Sync;
@@ -41,6 +41,19 @@ impl Config {
             replay_hook: None,
             renderer: Renderer::default(),
         }
+    }
+
+    /// Nothing in a call says whether it streams: only the layer's list and descriptors do.
+    pub(super) fn streaming(&self, path: &str) -> Option<Streaming> {
+        let (service_at, _) = path.rmatch_indices('/').nth(1)?;
+        let declared = self.streams.get(&path[service_at + 1..]).copied();
+        #[cfg(feature = "grpc")]
+        let declared =
+            declared.or_else(|| match self.fingerprinter.get_descriptors()?.streams(path)? {
+                (true, _) => Some(Streaming::Requests),
+                (false, streams_responses) => streams_responses.then_some(Streaming::Responses),
+            });
+        declared
     }
 }
 

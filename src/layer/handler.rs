@@ -11,13 +11,12 @@ use super::{
     RequestBody, ResponseBody,
     body::{BoxError, Collector, Stop, StreamSender, Tail},
     config::Config,
-    grpc::{self, Streaming},
+    protocol::{Call, grpc},
     stored,
     stream::forward,
 };
-use crate::{
-    engine::{Attempt, Caller, Delivery, Doubt, Ending, Finished, Outcome, Protocol, Work, within},
-    fingerprint::is_event_stream,
+use crate::engine::{
+    Attempt, Caller, Delivery, Ending, Exit, Finished, Mode, Outcome, Work, within,
 };
 
 /// A request, and the service that may get to run it.
@@ -27,8 +26,7 @@ pub(super) struct Handler<Inner, B> {
     pub(super) inner: Inner,
     pub(super) head: request::Parts,
     pub(super) body: RequestBody<B>,
-    pub(super) protocol: Protocol,
-    pub(super) streaming: Option<Streaming>,
+    pub(super) call: Call,
 }
 
 // Boxed, because it is moved many times on its way to its task.
@@ -43,35 +41,34 @@ where
     type Output = Result<Response<ResponseBody<ResBody>>, Inner::Error>;
 
     async fn run(mut self, attempt: Attempt, caller: &mut Caller<Self>) -> Finished<Self::Output> {
-        if let Some(outer) = self.head.extensions.insert(attempt.clone()) {
-            attempt.nest_in(outer);
-        }
+        self.head.extensions.insert(attempt.clone());
+        self.call.prepare_request(&mut self.head.headers);
         let response = self.inner.call(Request::from_parts(self.head, self.body));
         let (head, body) = match response.await {
             Ok(response) => response.into_parts(),
             Err(error) => {
-                let reply = || stored::without_body(StatusCode::INTERNAL_SERVER_ERROR, None);
-                let outcome = attempt.outcome(Ending::ERROR, reply);
-                return Finished { outcome, delivery: Delivery::Whole(Err(error)) };
+                let outcome = attempt.end(Ending::without_status(Exit::Failure));
+                let reply = stored::without_body(StatusCode::INTERNAL_SERVER_ERROR, None);
+                return Finished { outcome, reply, delivery: Delivery::Whole(Err(error)) };
             }
         };
-        let (config, protocol) = (&*self.config, self.protocol);
+        let (config, call) = (&*self.config, self.call);
         let limit = config.engine.settings().max_response_size;
         let (mut body, mut collector) = (pin!(body), Collector::default());
 
-        let is_stream = self.streaming.is_some() || is_event_stream(&head.headers);
-        let stop = if is_stream && !body.is_end_stream() {
-            None
-        } else if protocol == Protocol::Grpc {
-            // It may be a stream that nobody declared, and must not be held back for ever.
-            within(config.read_timeout, pin!(collector.read(body.as_mut(), limit))).await
-        } else {
-            Some(collector.read(body.as_mut(), limit).await)
+        // `None` means that the rest of the body is a stream.
+        let stop = match call.response_patience(config.read_timeout) {
+            _ if call.is_stream(&head) && !body.is_end_stream() => None,
+            Some(patience) => within(patience, pin!(collector.read(body.as_mut(), limit))).await,
+            None => Some(collector.read(body.as_mut(), limit).await),
         };
         let read = collector.finish();
         let is_whole = matches!(stop, Some(Stop::End));
-        if !is_whole && attempt.is_transactional() {
-            return Finished::unstorable();
+        if !is_whole && attempt.mode() == Mode::Transactional {
+            // Nothing of it may reach the caller before the commit, so it is not even begun.
+            let outcome =
+                attempt.end(Ending { is_whole, ..Ending::without_status(Exit::BrokenBody) });
+            return Finished::without_answer(outcome);
         }
 
         let error = match stop {
@@ -82,44 +79,51 @@ where
                 let (sender, streamed) = ResponseBody::streamed();
                 caller.answer(Ok(Response::from_parts(head.clone(), streamed)));
                 let mut sent = 0;
+                // Boxed, to keep the task of every other request small.
                 let tail = Box::pin(forward(&head, read.data, body, &sender, &mut sent)).await;
-                let outcome = judge(config, &attempt, protocol, &head, &tail, false, sent > 0);
+                let outcome = attempt.end(ending(config, call, &head, &tail, false, sent > 0));
+                let reply = status_only(&head, &tail);
                 // Only the tail's sender is kept, so the reader now waits for that alone.
                 let StreamSender { tail: sender, chunks } = sender;
                 drop(chunks);
                 let end = Box::new(move || _ = sender.send(tail));
-                return Finished { outcome, delivery: Delivery::EndOfStream(end) };
+                return Finished { outcome, reply, delivery: Delivery::EndOfStream(end) };
             }
         };
         let tail = Tail { rest: read, error };
         let outcome =
-            judge(config, &attempt, protocol, &head, &tail, is_whole, !tail.rest.data.is_empty());
+            attempt.end(ending(config, call, &head, &tail, is_whole, !tail.rest.data.is_empty()));
+        let reply = match outcome {
+            Outcome::Committed(_) if is_whole => {
+                stored::encode(&head, &tail.rest, config.stores_cookies)
+            }
+            _ => status_only(&head, &tail),
+        };
         let response = Response::from_parts(head, ResponseBody::from_tail(tail));
-        Finished { outcome, delivery: Delivery::Whole(Ok(response)) }
+        Finished { outcome, reply, delivery: Delivery::Whole(Ok(response)) }
     }
 }
 
-fn judge(
+fn ending(
     config: &Config,
-    attempt: &Attempt,
-    protocol: Protocol,
+    call: Call,
     head: &Parts,
     tail: &Tail,
     is_whole: bool,
     has_sent: bool,
-) -> Outcome {
+) -> Ending {
     let trailers = tail.rest.trailers.as_deref();
     let ending = match tail.error {
-        Some(_) => {
-            let stated = head.extensions.get().copied();
-            Ending { stated, doubt: Doubt::ResponseBroken, is_whole, ..Ending::ERROR }
-        }
-        None => {
-            Ending { is_whole, ..config.classifier.classify(protocol, head, trailers, has_sent) }
-        }
+        Some(_) => Ending {
+            stated: head.extensions.get().copied(),
+            ..Ending::without_status(Exit::BrokenBody)
+        },
+        None => config.classifier.ending(call.status(head, trailers, has_sent), head, trailers),
     };
-    attempt.outcome(ending, || match is_whole {
-        true => stored::encode(head, &tail.rest, config.stores_cookies),
-        false => stored::without_body(head.status, grpc::status(&head.headers, trailers)),
-    })
+    Ending { is_whole, ..ending }
+}
+
+/// The reply of a response whose body is not stored.
+fn status_only(head: &Parts, tail: &Tail) -> Bytes {
+    stored::without_body(head.status, grpc::status(&head.headers, tail.rest.trailers.as_deref()))
 }

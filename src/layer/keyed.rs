@@ -12,13 +12,13 @@ use super::{
     BodyDigest, RequestBody, ResponseBody,
     body::{BoxError, Buffered},
     config::Config,
-    grpc,
     handler::Handler,
     intake::Intake,
     key_source::Key,
+    protocol::Call,
 };
 use crate::{
-    engine::{self, Admitted, Arrival, Attempt, Protocol},
+    engine::{self, Admitted, Attempt, Operation},
     headers::IDEMPOTENCY_KEY,
     rejection::Rejection,
     store::RecordId,
@@ -36,7 +36,7 @@ where
     ReqBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     ResBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    let (protocol, mut echo) = (intake.protocol, None);
+    let (call, mut echo) = (intake.call, None);
     let id = match prepare(&config, intake, &handler.head, &mut handler.body, &mut echo).await {
         Ok(Some(id)) => id,
         Ok(None) => {
@@ -44,32 +44,32 @@ where
             return Ok(Box::pin(response).await?.map(ResponseBody::unread));
         }
         Err(rejection) => {
-            let response = config.renderer.render(rejection, protocol, Some(&handler.head.headers));
-            return Ok(with_echo(response.map(ResponseBody::buffered), echo, protocol));
+            let response = config.reject(rejection, call, Some(&handler.head.headers));
+            return Ok(with_echo(response.map(ResponseBody::buffered), echo, call));
         }
     };
 
     let span = engine::span(&id);
     let admitted = async {
-        let head = &handler.head;
-        let content = config.content(head, handler.body.bytes())?;
-        let arrival = Arrival { id, protocol, fingerprinter: &config.fingerprinter, span: &span };
-        let mut operation = config.engine.identify(arrival, content).await?;
-
-        let accepts_gzip =
-            protocol == Protocol::Grpc && grpc::accept_gzip_at_most(&mut handler.head.headers);
-        Ok(match config.engine.admit(&mut operation, handler).await? {
+        let reading = config.engine.first_reading(&id).await?;
+        let fingerprinter = &config.fingerprinter;
+        let content = config.content(&handler.head, handler.body.bytes())?;
+        let request =
+            engine::Request::of(call.protocol(), content, fingerprinter, reading.request())?;
+        let outer = handler.head.extensions.get().cloned();
+        let operation = Operation { id, request, reading, fingerprinter, span: &span, outer };
+        Ok(match config.engine.admit(operation, handler).await? {
             Admitted::Ran(result) => result,
             Admitted::Replay(record, reply) => {
-                Ok(config.replay(&record, &reply, accepts_gzip)?.map(ResponseBody::buffered))
+                Ok(config.replay(&record, &reply, call)?.map(ResponseBody::buffered))
             }
         })
     };
     let response = pin!(admitted).instrument(span.clone()).await.unwrap_or_else(|rejection| {
-        let response = span.in_scope(|| config.renderer.render(rejection, protocol, None));
+        let response = span.in_scope(|| config.reject(rejection, call, None));
         Ok(response.map(ResponseBody::buffered))
     })?;
-    Ok(with_echo(response, echo, protocol))
+    Ok(with_echo(response, echo, call))
 }
 
 /// Reads a request and checks all that can be wrong with it, before anything is claimed. Gives no id
@@ -85,11 +85,11 @@ where
     B: Body<Data = Bytes, Error: Into<BoxError>>,
 {
     if let Some(outer) = head.extensions.get::<Attempt>()
-        && Box::pin(outer.is_claimed_on(&config.engine)).await?
+        && Box::pin(config.engine.has_claim_of(outer)).await?
     {
         return Ok(None);
     }
-    let Intake { protocol, streaming, key_in_head, looks_in_body } = intake;
+    let Intake { call, key_in_head, looks_in_body } = intake;
     let mut key = key_in_head?;
     let mut name = |key: &Key| -> Result<RecordId, Rejection> {
         let id = config.record_id(head, &key.text()?)?;
@@ -97,22 +97,20 @@ where
         Ok(id)
     };
     let mut id = key.as_ref().map(&mut name).transpose()?;
-    if protocol == Protocol::Grpc {
-        grpc::check_call(&head.headers, streaming)?;
-    }
+    call.check_head()?;
 
     let is_fingerprinted = id.is_some() && head.extensions.get::<BodyDigest>().is_none();
     if is_fingerprinted || looks_in_body {
         let unread = mem::replace(body, RequestBody::buffered(Buffered::default()));
-        *body = RequestBody::buffered(config.read_body(unread, protocol).await?);
+        *body = RequestBody::buffered(config.read_body(unread, call).await?);
     }
-    if is_fingerprinted && protocol == Protocol::Grpc {
-        grpc::check_body(body.bytes())?;
+    if is_fingerprinted {
+        call.check_body(body.bytes())?;
     }
     if looks_in_body {
         config.key_source.find_in_body(
             (head, body.bytes()),
-            protocol,
+            call.protocol(),
             &config.fingerprinter,
             &mut key,
         )?;
@@ -124,13 +122,8 @@ where
     Ok(id)
 }
 
-fn with_echo<B>(
-    mut response: Response<B>,
-    key: Option<HeaderValue>,
-    protocol: Protocol,
-) -> Response<B> {
-    // gRPC metadata is ASCII, and some clients fail a call over anything else.
-    if let Some(key) = key.filter(|key| protocol != Protocol::Grpc || key.as_bytes().is_ascii()) {
+fn with_echo<B>(mut response: Response<B>, key: Option<HeaderValue>, call: Call) -> Response<B> {
+    if let Some(key) = key.filter(|key| call.can_echo(key)) {
         // A header map that is full goes without.
         let _ = response.headers_mut().try_insert(IDEMPOTENCY_KEY, key);
     }

@@ -1,27 +1,26 @@
 //! The tower layer, and the types that it wraps a service in.
 
+mod answer;
 mod body;
 mod classify;
 mod config;
 mod content;
-mod engine_settings;
 #[cfg(feature = "axum")]
 mod extract;
 mod future;
-mod grpc;
 mod handler;
 mod identity;
 mod intake;
 mod key_source;
 mod keyed;
+mod protocol;
 mod render;
-mod replay;
-mod reply;
 mod scope;
 mod service;
-mod settings;
+mod setters;
 mod stored;
 mod stream;
+mod upload;
 
 use std::{fmt, sync::Arc};
 

@@ -79,8 +79,7 @@ where
             inner: std::mem::replace(&mut self.inner, clone),
             head,
             body: RequestBody::unread(body),
-            protocol: intake.protocol,
-            streaming: intake.streaming,
+            call: intake.call,
         });
         ResponseFuture::keyed(Box::pin(keyed::serve(self.config.clone(), handler, intake)))
     }

@@ -3,8 +3,12 @@
 use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, response::Parts};
 
-use super::body::Buffered;
-use crate::wire::{Field, Malformed, Writer};
+use super::{body::Buffered, protocol::grpc};
+use crate::{
+    engine::{Protocol, Reply},
+    fingerprint::is_grpc,
+    wire::{Field, Malformed, Writer},
+};
 
 mod field {
     pub(super) const STATUS: u64 = 1;
@@ -105,4 +109,42 @@ fn append(headers: &mut HeaderMap, reply: &Bytes, line: &[u8]) -> Result<(), Mal
     let value = HeaderValue::from_maybe_shared(reply.slice_ref(&line[colon + 1..]));
     headers.try_append(name, value.map_err(|_| INVALID)?).map_err(|_| INVALID)?;
     Ok(())
+}
+
+/// The engine knows neither HTTP nor gRPC, so their replies are made here.
+impl Reply {
+    /// The response of an HTTP route. As from a handler, cookies and hop-by-hop headers are left out.
+    pub fn http(response: Response<impl Into<Bytes>>) -> Self {
+        let protocol = if is_grpc(response.headers()) { Protocol::Grpc } else { Protocol::Http };
+        Self::of_response(protocol, response.map(|body| Buffered::from(body.into())))
+    }
+
+    /// The response of an HTTP route, with `body` as JSON.
+    ///
+    /// # Errors
+    ///
+    /// If `body` has no JSON form.
+    pub fn json(
+        status: StatusCode,
+        body: &impl serde::Serialize,
+    ) -> Result<Self, serde_json::Error> {
+        let mut response = Response::new(serde_json::to_vec(body)?);
+        *response.status_mut() = status;
+        response
+            .headers_mut()
+            .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        Ok(Self::http(response))
+    }
+
+    /// The successful response of a unary gRPC method, from its encoded message.
+    pub fn grpc(message: impl AsRef<[u8]>) -> Self {
+        Self::of_response(Protocol::Grpc, grpc::success(message.as_ref()))
+    }
+
+    fn of_response(protocol: Protocol, response: Response<Buffered>) -> Self {
+        let (mut head, body) = response.into_parts();
+        // The body gives its own length, and a wrong one would break every replay.
+        head.headers.remove(header::CONTENT_LENGTH);
+        Self::new(protocol, encode(&head, &body, false))
+    }
 }

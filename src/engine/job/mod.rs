@@ -1,6 +1,6 @@
 //! Idempotency for queue consumers and other work that is not a request.
 //!
-//! [`Engine::run`] gives a [`Job`] the same leases, cancellation safety and reconciler as the layer.
+//! [`Engine::run`](crate::Engine::run) gives a [`Job`] the same leases, cancellation safety and reconciler as the layer.
 //!
 //! ```
 //! use tower_idempotency::{
@@ -34,8 +34,7 @@ mod run;
 use bytes::Bytes;
 
 pub use self::result::{Completed, Disposition, JobError};
-#[cfg(doc)]
-use super::Engine;
+pub(super) use self::run::run;
 use crate::fingerprint::{Fingerprint, Fingerprinter};
 
 /// One delivery of an operation: its scope, its key and its content.

@@ -3,7 +3,7 @@
 use std::{error::Error, fmt, time::Duration};
 
 use crate::{
-    engine::Effect,
+    engine::outcome::Effect,
     rejection::{Code, Rejection},
 };
 

@@ -1,6 +1,6 @@
 //! Runs a job's closure as the engine's work.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
@@ -9,8 +9,15 @@ use tracing::Instrument;
 use super::{Completed, Job, JobError, Payload};
 use crate::{
     engine::{
-        Admitted, Arrival, Attempt, Caller, Delivery, Effect, Ending, Engine, Finished, Outcome,
-        Protocol, Record, Reply, Work, not_stored, telemetry,
+        admission::{Admitted, Operation, admit, first_reading},
+        attempt::Attempt,
+        context::Context,
+        outcome::{Effect, Ending, Exit},
+        record::{Protocol, Record, Request},
+        rejections::not_stored,
+        reply::Reply,
+        telemetry,
+        work::{Caller, Delivery, Finished, Work},
     },
     fingerprint::{Content, Fingerprinter},
     key::Part,
@@ -20,54 +27,58 @@ use crate::{
 /// Stands where a request has its method, in fingerprints and records.
 const METHOD: &str = "JOB";
 
-impl Engine {
-    /// Runs `work` unless this job has run, and returns its value or the stored one.
-    ///
-    /// An `Ok` value is stored as JSON. After an `Err` or a panic the effect is unknown, unless the
-    /// closure says otherwise with [`Attempt::mark`]. Once the job is claimed, `work` runs in a task
-    /// of its own, to its end, even if this future is dropped. See the [`job`](crate::job) module.
-    pub async fn run<F, Fut, T, E>(&self, job: Job, work: F) -> Result<Completed<T>, JobError<E>>
-    where
-        F: FnOnce(Attempt) -> Fut + Send + 'static,
-        Fut: Future<Output = Result<T, E>> + Send,
-        T: Serialize + DeserializeOwned + Send + 'static,
-        E: Send + 'static,
-    {
-        let result = match self.admit_job(job, Closure(work)).await {
-            Ok(Admitted::Ran(result)) => return Ok(Completed { value: result?, is_replay: false }),
-            Ok(Admitted::Replay(record, reply)) => decode(&record, &reply),
-            Err(rejection) => Err(rejection),
-        };
-        Ok(Completed { value: result.inspect_err(telemetry::rejected)?, is_replay: true })
+pub(in crate::engine) async fn run<F, Fut, T, E>(
+    context: &Arc<Context>,
+    job: Job,
+    work: F,
+) -> Result<Completed<T>, JobError<E>>
+where
+    F: FnOnce(Attempt) -> Fut + Send + 'static,
+    Fut: Future<Output = Result<T, E>> + Send,
+    T: Serialize + DeserializeOwned + Send + 'static,
+    E: Send + 'static,
+{
+    let result = match admit_job(context, job, Closure(work)).await {
+        Ok(Admitted::Ran(result)) => return Ok(Completed { value: result?, is_replay: false }),
+        Ok(Admitted::Replay(record, reply)) => decode(&record, &reply),
+        Err(rejection) => Err(rejection),
+    };
+    Ok(Completed { value: result.inspect_err(telemetry::rejected)?, is_replay: true })
+}
+
+async fn admit_job<W: Work>(
+    context: &Arc<Context>,
+    job: Job,
+    work: W,
+) -> Result<Admitted<W::Output>, Rejection> {
+    Part::Scope.check(&job.scope)?;
+    let id = context.id(&job.scope, &job.key)?;
+    let span = telemetry::span(&id);
+    let admitted = async {
+        let reading = first_reading(context, &id).await?;
+        let request = job.request(reading.request())?;
+        let fingerprinter = job.fingerprinter_or_default();
+        let operation = Operation { id, request, reading, fingerprinter, span: &span, outer: None };
+        admit(context, operation, work).await
+    };
+    admitted.instrument(span.clone()).await
+}
+
+impl Job {
+    fn fingerprinter_or_default(&self) -> &Fingerprinter {
+        static DEFAULT: LazyLock<Fingerprinter> = LazyLock::new(Fingerprinter::new);
+        self.fingerprinter.as_ref().unwrap_or(&DEFAULT)
     }
 
-    async fn admit_job<W: Work>(
-        &self,
-        job: Job,
-        work: W,
-    ) -> Result<Admitted<W::Output>, Rejection> {
-        static DEFAULT: LazyLock<Fingerprinter> = LazyLock::new(Fingerprinter::new);
-        Part::Scope.check(&job.scope)?;
-        let id = self.id(&job.scope, &job.key)?;
-        let span = telemetry::span(&id);
-        let arrival = Arrival {
-            id,
-            protocol: Protocol::Job,
-            fingerprinter: job.fingerprinter.as_ref().unwrap_or(&DEFAULT),
-            span: &span,
+    fn request(&self, recorded: Option<&Request>) -> Result<Request, Rejection> {
+        let content = match &self.payload {
+            Payload::Json(payload) => Content::new(METHOD, &self.name, payload).json(),
+            Payload::Bytes(payload) => Content::new(METHOD, &self.name, payload),
+            Payload::Fingerprint(fingerprint) => {
+                return Ok(Request::precomputed(Protocol::Job, (METHOD, &self.name), *fingerprint));
+            }
         };
-        let admitted = async {
-            let content = |payload| Content::new(METHOD, &job.name, payload);
-            let mut operation = match &job.payload {
-                Payload::Json(payload) => self.identify(arrival, content(payload).json()).await?,
-                Payload::Bytes(payload) => self.identify(arrival, content(payload)).await?,
-                Payload::Fingerprint(fingerprint) => {
-                    arrival.with_fingerprint((METHOD, &job.name), *fingerprint)
-                }
-            };
-            self.admit(&mut operation, work).await
-        };
-        admitted.instrument(span.clone()).await
+        Ok(Request::of(Protocol::Job, content, self.fingerprinter_or_default(), recorded)?)
     }
 }
 
@@ -84,34 +95,29 @@ where
 
     async fn run(self, attempt: Attempt, _: &mut Caller<Self>) -> Finished<Self::Output> {
         let result = (self.0)(attempt.clone()).await;
-        let limit = attempt.0.engine.settings().max_response_size;
+        let context = attempt.hold().context();
         let json = result.as_ref().ok().and_then(|value| serde_json::to_vec(value).ok());
-        let json = json.filter(|json| json.len() <= limit);
-        let ending = match result {
+        let json = json.filter(|json| json.len() <= context.settings.max_response_size);
+        let outcome = attempt.end(match result {
             Ok(_) => Ending {
                 inferred: Effect::Committed,
-                is_success: true,
                 is_whole: json.is_some(),
-                ..Ending::ERROR
+                ..Ending::without_status(Exit::Success)
             },
-            Err(_) => Ending::ERROR,
-        };
-        // No JSON text is empty, so an empty reply means that the value was not stored.
-        let outcome = attempt.outcome(ending, || json.unwrap_or_default().into());
-        let effect = match outcome {
-            Outcome::Committed { .. } => Effect::Committed,
-            Outcome::Refused => Effect::Refused,
-            Outcome::NoEffect => Effect::None,
-            Outcome::Unknown(_) => Effect::Unknown,
-        };
+            Err(_) => Ending::without_status(Exit::Failure),
+        });
         let result = result.map_err(|error| {
-            let retry_after = match effect {
-                Effect::Unknown => attempt.0.engine.reconcile_required(None).retry_after(),
-                _ => None,
-            };
+            let effect = outcome.effect();
+            let retry_after =
+                attempt.hold().retry_after_unknown().filter(|_| effect == Effect::Unknown);
             JobError::Failed { error, effect, retry_after }
         });
-        Finished { outcome, delivery: Delivery::Whole(result) }
+        // No JSON text is empty, so an empty reply means that the value was not stored.
+        Finished {
+            outcome,
+            reply: json.unwrap_or_default().into(),
+            delivery: Delivery::Whole(result),
+        }
     }
 }
 

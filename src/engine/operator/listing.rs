@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::{Operator, OperatorError, STORE_PAGE, State};
 use crate::{
-    engine::Record,
+    engine::record::Record,
     store::{Entry, Query, RecordId, Version},
     wire::Malformed,
 };
@@ -151,7 +151,6 @@ impl Unreadable {
 impl Operator {
     /// One page of the records that match `filter`.
     pub async fn records(&self, filter: Filter) -> Result<Listing, OperatorError> {
-        let engine = &self.0;
         let unsettled_only = matches!(filter.state, Some(State::InFlight | State::Unconfirmed));
         let position = filter.cursor.as_ref().map(|cursor| filter.position_of(cursor));
         let mut position = position.map(|p| p.ok_or(OperatorError::InvalidCursor)).transpose()?;
@@ -160,13 +159,13 @@ impl Operator {
             let room = filter.limit.saturating_sub(records.len() + unreadable.len());
             let Some(room) = NonZeroUsize::new(room) else { break };
             let query = Query::new(
-                &engine.settings().namespace,
+                &self.0.settings.namespace,
                 filter.scope.as_deref(),
                 room.min(STORE_PAGE),
             )?
             .with_unsettled_only(unsettled_only)
             .with_cursor(position);
-            let page = engine.call("list", engine.0.store.list(&query)).await?;
+            let page = self.0.records.list(&query).await?;
             for (id, entry) in page.entries {
                 match Unreadable::check(&id, entry) {
                     Ok(record) => records.extend(

@@ -6,14 +6,14 @@
 mod error;
 mod listing;
 
-use std::num::NonZeroUsize;
+use std::{num::NonZeroUsize, sync::Arc};
 
 pub use self::{
     error::OperatorError,
     listing::{Filter, Listing, Unreadable},
 };
 pub use super::record::State;
-use super::{Engine, Record, Resolution};
+use super::{context::Context, reconciler::Resolution, reconciling, record::Record};
 use crate::store::{Entry, Query, RecordId, Version, Written};
 
 /// The most entries that one store call lists. Each comes with its stored response.
@@ -41,7 +41,7 @@ const STORE_PAGE: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 /// # }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Operator(Engine);
+pub struct Operator(Arc<Context>);
 
 /// What [`Operator::erase_scope`] did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -53,18 +53,15 @@ pub struct Erased {
     pub kept: u64,
 }
 
-impl Engine {
-    /// The operator API. Records that it settles get this engine's retention.
-    pub fn operator(&self) -> Operator {
-        Operator(self.clone())
-    }
-}
-
 impl Operator {
+    pub(super) fn new(context: Arc<Context>) -> Self {
+        Self(context)
+    }
+
     /// The record of one key, if it has one.
     pub async fn record(&self, scope: &str, key: &str) -> Result<Option<Record>, OperatorError> {
         let id = self.0.id(scope, key)?;
-        let Some(entry) = self.0.read(&id).await? else { return Ok(None) };
+        let Some(entry) = self.0.records.entry(&id).await? else { return Ok(None) };
         Ok(Unreadable::check(&id, entry)?)
     }
 
@@ -88,7 +85,9 @@ impl Operator {
         let settled =
             resolution.settle(&record).map_err(|e| OperatorError::WrongReply(e.into()))?;
         let Some(data) = settled else { return Ok(()) };
-        self.0.write_resolution(&record, &data).await?.map_err(|_| OperatorError::Changed)?;
+        reconciling::write(&self.0.records, &record, &data)
+            .await?
+            .map_err(|_| OperatorError::Changed)?;
         Ok(())
     }
 
@@ -102,15 +101,15 @@ impl Operator {
         version: Version,
     ) -> Result<(), OperatorError> {
         let id = self.0.id(scope, key)?;
-        let entry = self.0.read(&id).await?.ok_or(OperatorError::NotFound)?;
+        let entry = self.0.records.entry(&id).await?.ok_or(OperatorError::NotFound)?;
         match self.standing(&id, &entry) {
             Standing::Tombstone => return Err(OperatorError::NotFound),
             _ if entry.version() != version => return Err(OperatorError::Changed),
             Standing::Live => return Err(OperatorError::InFlight),
             Standing::Idle => {}
         }
-        let tombstone = self.0.tombstone(Version::fresh());
-        let Written::Applied = self.0.put(&id, Some(version), &tombstone).await? else {
+        let tombstone = self.0.records.tombstone(Version::fresh());
+        let Written::Applied = self.0.records.put(&id, Some(version), &tombstone).await? else {
             return Err(OperatorError::Changed);
         };
         tracing::info!(?id, "an operator freed a key");
@@ -120,22 +119,19 @@ impl Operator {
     /// Removes all of a scope's records but its live claims, as when a tenant is deleted. **Retries
     /// of those keys then run again**, the unconfirmed ones too.
     pub async fn erase_scope(&self, scope: &str) -> Result<Erased, OperatorError> {
-        let store = &self.0.0.store;
-        let mut query = Query::new(&self.0.settings().namespace, Some(scope), STORE_PAGE)?;
+        let mut query = Query::new(&self.0.settings.namespace, Some(scope), STORE_PAGE)?;
         let mut erased = Erased::default();
         loop {
-            let page = self.0.call("list", store.list(&query)).await?;
+            let page = self.0.records.list(&query).await?;
             for (id, entry) in page.entries {
                 match self.standing(&id, &entry) {
                     // It holds only the key, expires by itself, and still fences a late claim.
                     Standing::Tombstone => {}
                     Standing::Live => erased.kept += 1,
-                    Standing::Idle => {
-                        match self.0.call("remove", store.remove(&id, entry.version())).await? {
-                            Written::Applied | Written::Mismatch(None) => erased.removed += 1,
-                            _ => erased.kept += 1,
-                        }
-                    }
+                    Standing::Idle => match self.0.records.remove(&id, entry.version()).await? {
+                        Written::Applied | Written::Mismatch(None) => erased.removed += 1,
+                        _ => erased.kept += 1,
+                    },
                 }
             }
             let Some(cursor) = page.next else { break };
@@ -148,7 +144,7 @@ impl Operator {
     /// Reclaims the space of expired records now, in every namespace, and returns how many went. It
     /// takes as long as it needs.
     pub async fn purge(&self) -> Result<u64, OperatorError> {
-        Ok(self.0.0.store.purge().await?)
+        Ok(self.0.records.purge().await?)
     }
 
     fn standing(&self, id: &RecordId, entry: &Entry) -> Standing {
@@ -156,7 +152,7 @@ impl Operator {
             Ok(None) => return Standing::Tombstone,
             Ok(Some(record)) => record.state() == State::InFlight,
             // It may be the claim of a replica that writes a later format.
-            Err(_) => entry.is_unsettled() && entry.age() < self.0.settings().lease,
+            Err(_) => entry.is_unsettled() && entry.age() < self.0.settings.lease,
         };
         if is_live { Standing::Live } else { Standing::Idle }
     }

@@ -5,7 +5,8 @@ use std::{fmt, time::Duration};
 use bytes::Bytes;
 
 use crate::{
-    fingerprint::{Fingerprint, RawDigest},
+    decision::Evidence,
+    fingerprint::{Content, ContentError, Fingerprint, Fingerprinter, RawDigest},
     store::Version,
 };
 
@@ -112,26 +113,46 @@ impl fmt::Display for Protocol {
     }
 }
 
-impl Data {
-    /// Notes that the latest attempt is confirmed to have had no effect.
-    pub(crate) fn fail(&mut self) {
-        self.phase = Phase::Failed;
-        self.failures = self.failures.saturating_add(1);
-        self.resource_id = None;
-    }
-
-    pub(crate) fn is_free(&self) -> bool {
-        self.phase == Phase::Released && self.failures == 0
-    }
-}
-
 impl Request {
+    /// Hashes a request. One that is byte for byte the `recorded` one is spared its canonical form.
+    pub(crate) fn of(
+        protocol: Protocol,
+        content: Content<'_>,
+        fingerprinter: &Fingerprinter,
+        recorded: Option<&Self>,
+    ) -> Result<Self, ContentError> {
+        let raw = fingerprinter.raw(content);
+        let fingerprint = match recorded {
+            Some(recorded) if recorded.is_identical(Some(&raw)) => recorded.fingerprint,
+            _ => fingerprinter.fingerprint(content)?,
+        };
+        let request = Self::precomputed(protocol, content.endpoint(), fingerprint);
+        Ok(Self { raw: Some(raw), settings: fingerprinter.settings(), ..request })
+    }
+
+    pub(crate) fn precomputed(
+        protocol: Protocol,
+        (method, path): (&str, &str),
+        fingerprint: Fingerprint,
+    ) -> Self {
+        let endpoint = [method, " ", path].concat();
+        Self { protocol, endpoint, fingerprint, raw: None, settings: 0 }
+    }
+
     pub(crate) fn method_and_path(&self) -> (&str, &str) {
         self.endpoint.split_once(' ').unwrap_or((&self.endpoint, ""))
     }
 
+    /// The evidence of `submitted`, for a key that is bound to this request.
+    pub(crate) fn compare(&self, submitted: &Self) -> Evidence {
+        // An identical request is the same one, even if a deploy has changed its fingerprint.
+        let is_identical = self.is_identical(submitted.raw.as_ref());
+        Evidence::new(if is_identical { self } else { submitted }.fingerprint)
+            .settings_changed(self.may_differ_by_settings(submitted))
+    }
+
     /// Whether `raw` is the digest of this very request, byte for byte.
-    pub(crate) fn is_identical(&self, raw: Option<&RawDigest>) -> bool {
+    fn is_identical(&self, raw: Option<&RawDigest>) -> bool {
         raw.zip(self.raw.as_ref()).is_some_and(|(raw, recorded)| raw.matches(recorded))
     }
 
@@ -139,7 +160,7 @@ impl Request {
     ///
     /// Routes may differ in their settings, and a key on another route is a plain conflict. One path
     /// may still end in the other, because the `axum` feature decides whether a prefix is seen.
-    pub(crate) fn may_differ_by_settings(&self, other: &Self) -> bool {
+    fn may_differ_by_settings(&self, other: &Self) -> bool {
         let ((method, path), (other_method, other_path)) =
             (self.method_and_path(), other.method_and_path());
         self.settings != other.settings

@@ -2,12 +2,17 @@
 
 pub(super) mod codec;
 mod data;
+mod derived_key;
+mod transition;
 
 use std::time::{Duration, SystemTime};
 
 pub use self::data::Doubt;
-pub(crate) use self::data::{Data, Phase, Protocol, Request};
-use super::derived_key::derived_key;
+pub(crate) use self::{
+    data::{Data, Phase, Protocol, Request},
+    derived_key::derived_key,
+    transition::{Change, Terms},
+};
 use crate::{
     decision::{Evidence, Reason, decide},
     fingerprint::Fingerprint,
@@ -59,7 +64,7 @@ impl Record {
     }
 
     /// Adds this record to `evidence`. Its times are judged on the store's clock.
-    pub(super) fn testify(&self, evidence: Evidence) -> Evidence {
+    pub(super) fn add_to(&self, evidence: Evidence) -> Evidence {
         let (recorded, age) = (self.fingerprint(), self.entry.age());
         match self.data.phase {
             Phase::InFlight { lease, .. } => {
@@ -91,7 +96,7 @@ impl Record {
 
     /// Where the operation stands.
     pub fn state(&self) -> State {
-        match decide(&self.testify(Evidence::new(self.fingerprint()))).reason() {
+        match decide(&self.add_to(Evidence::new(self.fingerprint()))).reason() {
             Reason::InFlight => State::InFlight,
             Reason::Committed => State::Committed,
             Reason::EffectUnconfirmed | Reason::LeaseLapsed => State::Unconfirmed,

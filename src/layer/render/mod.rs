@@ -1,20 +1,14 @@
-//! Turns a rejection into a response that its client understands.
+//! Turns a rejection into an HTTP response that its client understands.
 
 mod dialect;
-mod grpc;
 
 use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderValue, Response, StatusCode, header};
+use http::{Response, StatusCode, header};
 
 pub use self::dialect::Dialect;
-use super::classify::NotRun;
-use crate::{
-    engine::{self, Effect, Protocol},
-    headers::IDEMPOTENCY_ERROR,
-    rejection::{Code, Rejection},
-};
+use crate::rejection::{Code, Rejection};
 
 type Hook = dyn Fn(&Rejection, &mut Response<Bytes>) + Send + Sync;
 
@@ -26,32 +20,7 @@ pub(super) struct Renderer {
 }
 
 impl Renderer {
-    /// `request` has the request's headers where it may be gRPC-Web, which is refused early.
-    pub(super) fn render(
-        &self,
-        rejection: Rejection,
-        protocol: Protocol,
-        request: Option<&HeaderMap>,
-    ) -> Response<Bytes> {
-        engine::rejected(&rejection);
-        let mut response = match protocol {
-            Protocol::Grpc => grpc::render(&rejection, request),
-            _ => self.render_http(&rejection),
-        };
-        let code = HeaderValue::from_static(rejection.code().as_str());
-        response.headers_mut().insert(IDEMPOTENCY_ERROR, code);
-        // For an outer layer on another store, which may be the one that outlasts this process.
-        let extensions = response.extensions_mut();
-        match rejection.code() {
-            Code::ReconcileRequired => _ = extensions.insert(Effect::Unknown),
-            Code::ResponseNotStored => _ = extensions.insert(Effect::Committed),
-            _ => _ = extensions.insert(NotRun),
-        }
-        extensions.insert(rejection);
-        response
-    }
-
-    fn render_http(&self, rejection: &Rejection) -> Response<Bytes> {
+    pub(super) fn render_http(&self, rejection: &Rejection) -> Response<Bytes> {
         let code = rejection.code();
         let status = self.statuses.get(&code).copied().unwrap_or(self.dialect.status(code));
         let mut response = self.dialect.render(rejection, status);

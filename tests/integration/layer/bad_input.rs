@@ -115,13 +115,31 @@ async fn a_chunked_body_is_refused_once_it_passes_the_limit() {
 #[tokio::test]
 async fn an_aborted_upload_claims_nothing() {
     let app = App::new(&layer(MemoryStore::new()));
-    let address = serve(app.router.clone()).await;
-    for (key, client) in [("1", Client::http1(address)), ("2", Client::http2(address))] {
-        let aborting = stream::unfold(false, async |has_sent| {
-            tokio::time::sleep(millis(50)).await;
-            Some((if has_sent { Err("abort") } else { Ok("10") }, true))
+    let (arrived, answered) = (Gate::new(), Gate::new());
+    let gates = (arrived.clone(), answered.clone());
+    // In a task, so that the layer's answer is seen although the server drops the request.
+    let watch = axum::middleware::from_fn(move |request, next: axum::middleware::Next| {
+        let (arrived, answered) = gates.clone();
+        let served = tokio::spawn(async move {
+            arrived.pass().await;
+            let response = next.run(request).await;
+            answered.pass().await;
+            response
         });
+        async { served.await.unwrap() }
+    });
+    arrived.open();
+    answered.open();
+    let address = serve(app.router.clone().layer(watch)).await;
+    for (nth, key, client) in [(1, "1", Client::http1(address)), (3, "2", Client::http2(address))] {
+        let arrived = arrived.clone();
+        let abort = stream::once(async move {
+            arrived.reached_by(nth).await;
+            Err("abort")
+        });
+        let aborting = futures_util::StreamExt::chain(stream::iter([Ok("10")]), abort);
         assert!(client.try_send(keyed(key).carrying(Body::from_stream(aborting))).await.is_err());
+        answered.reached_by(nth).await;
         assert_eq!(client.send(keyed(key).carrying("100")).await.gist(), "201 ran");
     }
     assert_eq!(app.runs(), 2);

@@ -77,7 +77,7 @@ async fn the_longest_times_overflow_no_clock() {
         .failure_limit(1, MAX)
         .reconciler("r", MAX, async |_: Record| Ok(Resolution::NotApplied))
         .reconciler_timeout(MAX);
-    tokio::spawn(layer.engine().sweep(MAX));
+    let sweep = tokio::spawn(layer.engine().sweep(MAX));
     let app = App::with(&layer, async |_, _| {
         tokio::time::sleep(millis(5)).await;
         http::StatusCode::BAD_GATEWAY
@@ -85,4 +85,5 @@ async fn the_longest_times_overflow_no_clock() {
     let (first, duplicate) = tokio::join!(app.gist(keyed("k")), app.gist(keyed("k")));
     assert_eq!([first, duplicate], ["502 ran", "500 RECONCILE_REQUIRED"]);
     assert_eq!(app.gist(keyed("j")).await, "429 LIMIT_REACHED");
+    assert!(!sweep.is_finished(), "the sweep panicked");
 }

@@ -1,11 +1,13 @@
-//! The layer's settings for keys, streams and answers.
+//! The layer's setters for keys, streams and answers.
+
+mod engine;
 
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, Response, StatusCode, response};
 
-use super::{Dialect, IdempotencyLayer, KeySource, grpc::Streaming};
+use super::{Dialect, IdempotencyLayer, KeySource, protocol::grpc::Streaming};
 use crate::{
     engine::Effect,
     rejection::{Code, Rejection},

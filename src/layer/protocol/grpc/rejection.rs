@@ -6,9 +6,9 @@ use http::{HeaderMap, HeaderValue, Response, header::CONTENT_TYPE};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use serde_json::Value;
 
+use super::code;
 use crate::{
     fingerprint::is_grpc_web,
-    layer::grpc::{self, code},
     rejection::{Code, Rejection},
     wire::Writer,
 };
@@ -18,13 +18,16 @@ const DOMAIN: &str = "tower-idempotency";
 
 const ESCAPED_IN_MESSAGE: &AsciiSet = &CONTROLS.add(b'%');
 
-pub(super) fn render(rejection: &Rejection, request: Option<&HeaderMap>) -> Response<Bytes> {
+pub(in crate::layer) fn render(
+    rejection: &Rejection,
+    request: Option<&HeaderMap>,
+) -> Response<Bytes> {
     let status = status(rejection.code());
     let mut response = Response::new(Bytes::new());
     let headers = response.headers_mut();
     let web = request.filter(|request| is_grpc_web(request)).and_then(|r| r.get(CONTENT_TYPE));
-    headers.insert(CONTENT_TYPE, web.cloned().unwrap_or(grpc::CONTENT_TYPE));
-    headers.insert(grpc::STATUS, u16::from(status).into());
+    headers.insert(CONTENT_TYPE, web.cloned().unwrap_or(super::CONTENT_TYPE));
+    headers.insert(super::STATUS, u16::from(status).into());
     let message = utf8_percent_encode(rejection.message(), ESCAPED_IN_MESSAGE).to_string();
     let details = BASE64_STANDARD_NO_PAD.encode(rich_status(rejection, status));
     for (name, text) in [("grpc-message", message), ("grpc-status-details-bin", details)] {

@@ -1,10 +1,10 @@
-//! The engine's settings, offered on the layer.
+//! The engine's setters, offered on the layer.
 
 use std::time::Duration;
 
-use super::IdempotencyLayer;
 use crate::{
     engine::{Engine, Reconciler},
+    layer::IdempotencyLayer,
     store::Store,
 };
 

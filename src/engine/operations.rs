@@ -8,7 +8,7 @@ use std::sync::{
 use tokio::sync::Notify;
 
 #[derive(Default)]
-pub(super) struct Tracker {
+pub(super) struct Operations {
     count: AtomicUsize,
     /// Set by the first drain. Until then an operation that ends has nobody to wake.
     draining: AtomicBool,
@@ -16,9 +16,9 @@ pub(super) struct Tracker {
 }
 
 /// One operation's place in the count.
-pub(super) struct Permit(Arc<Tracker>);
+pub(super) struct Permit(Arc<Operations>);
 
-impl Tracker {
+impl Operations {
     pub(super) fn admit(self: &Arc<Self>, limit: usize) -> Option<Permit> {
         let take = |count: usize| (count < limit).then_some(count + 1);
         self.count.fetch_update(Ordering::SeqCst, Ordering::SeqCst, take).ok()?;
@@ -43,11 +43,11 @@ impl Tracker {
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let tracker = &self.0;
-        if tracker.count.fetch_sub(1, Ordering::SeqCst) == 1
-            && tracker.draining.load(Ordering::SeqCst)
+        let operations = &self.0;
+        if operations.count.fetch_sub(1, Ordering::SeqCst) == 1
+            && operations.draining.load(Ordering::SeqCst)
         {
-            tracker.idle.notify_waiters();
+            operations.idle.notify_waiters();
         }
     }
 }

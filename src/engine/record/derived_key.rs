@@ -5,7 +5,7 @@ use sha2::{Digest, Sha256};
 use crate::{fingerprint::Fingerprint, store::RecordId};
 
 /// A UUID, because providers differ in the length and the characters they allow, and all take one.
-pub(super) fn derived_key(id: &RecordId, fingerprint: Fingerprint, label: &str) -> String {
+pub(crate) fn derived_key(id: &RecordId, fingerprint: Fingerprint, label: &str) -> String {
     // An id holds no NUL and a fingerprint has one length, so the parts cannot run together.
     let digest = Sha256::new()
         .chain_update("tower-idempotency derived key 1\0")

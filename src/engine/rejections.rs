@@ -4,9 +4,13 @@ use std::{fmt, time::Duration};
 
 use serde_json::json;
 
-use super::{Record, record::rfc3339, telemetry};
+use super::{
+    outcome::{Rollback, Stop},
+    record::{Record, rfc3339},
+    telemetry,
+};
 use crate::{
-    decision::{Decision, Reason},
+    decision::{Decision, Reason, SOON},
     fingerprint::{Fingerprint, Fingerprinter},
     rejection::{Code, Rejection},
     store::{RecordId, StoreError},
@@ -97,7 +101,7 @@ pub(crate) fn not_stored(record: &Record, cause: impl fmt::Display) -> Rejection
 }
 
 /// The driver's error is logged, and kept from clients: it can name hosts and tables.
-pub(super) fn store_unavailable(error: &StoreError) -> Rejection {
+pub(super) fn store_unavailable(error: StoreError) -> Rejection {
     let state = if error.is_full() { "full" } else { "unavailable" };
     Rejection::not_now(Code::StoreUnavailable, format_args!("the idempotency store is {state}"))
 }
@@ -109,6 +113,34 @@ pub(crate) fn unreadable(id: &RecordId, cause: impl fmt::Display) -> Rejection {
 
 pub(super) fn overloaded() -> Rejection {
     Rejection::not_now(Code::Overloaded, "the server has too many operations in progress")
+}
+
+pub(super) fn rolled_back(rollback: Rollback) -> Rejection {
+    let (cause, retry_after) = match rollback {
+        Rollback::Stopped(Stop::Panicked) => ("the handler panicked", Some(SOON)),
+        Rollback::Stopped(_) => ("the handler ran for too long", Some(SOON)),
+        Rollback::ResponseNotStorable => ("its response is a stream, broken or too large", None),
+        Rollback::Unsure => ("the handler could not tell whether it succeeded", None),
+        Rollback::TransactionKept => ("the handler kept its transaction", None),
+    };
+    tracing::error!(cause, "an attempt was rolled back");
+    let message = format!(
+        "This request had no effect: it was rolled back, because {cause}. It runs anew if it is sent \
+         again with the same key."
+    );
+    Rejection::new(Code::RolledBack, message).with_retry_after(retry_after)
+}
+
+pub(super) fn commit_failed() -> Rejection {
+    let message = "This request had no effect, because its transaction could not commit. Retry with \
+                   the same key.";
+    Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON))
+}
+
+pub(super) fn commit_in_doubt() -> Rejection {
+    let message = "This request may have run: the database did not confirm its commit. Retry with \
+                   this key, which replays it if it did and runs it if it did not.";
+    Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON))
 }
 
 fn with_resource(rejection: Rejection, record: &Record) -> Rejection {

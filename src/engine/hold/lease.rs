@@ -1,0 +1,164 @@
+//! Holding a key by a lease: a record in flight, which its owner keeps rewriting.
+
+use std::{
+    future::poll_fn,
+    panic::AssertUnwindSafe,
+    pin::Pin,
+    sync::{Mutex, MutexGuard, PoisonError},
+    task::Poll,
+};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::{
+    task::coop::unconstrained,
+    time::{Instant, sleep, sleep_until},
+};
+
+use super::writer::{Settled, Stored, WriteError, Writer};
+use crate::{
+    engine::{
+        outcome::{Outcome, Stop},
+        record::{Change, Data, Doubt},
+        telemetry,
+    },
+    store::{StoreError, Written},
+};
+
+#[derive(Default)]
+pub(super) struct Lease {
+    /// When the last acknowledged write was sent. It is `None` before the claim, and once the record
+    /// is someone else's.
+    renewed_at: Mutex<Option<Instant>>,
+}
+
+impl Lease {
+    pub(super) async fn acquire(&self, writer: &Writer) -> Result<Written, StoreError> {
+        let mut stored = writer.turn().await;
+        let (claim, sent) = (writer.claim(), Instant::now());
+        let written = writer.context.records.put(&writer.id, stored.version, &claim).await?;
+        if let Written::Applied = written {
+            stored.version = Some(writer.owner);
+            *self.renewed_at() = Some(sent);
+            if self.has_lapsed(writer) {
+                let error = StoreError::unavailable("the claim took longer than the lease");
+                telemetry::store_failed("insert", &error);
+                return Err(error);
+            }
+        }
+        Ok(written)
+    }
+
+    /// Runs `handler` under a lease that was live a moment ago.
+    pub(super) fn supervise<F: Future>(
+        &self,
+        writer: &Writer,
+        handler: Pin<&mut F>,
+    ) -> impl Future<Output = Result<F::Output, Stop>> {
+        let mut handler = AssertUnwindSafe(handler).catch_unwind();
+        // A handler that is ready at once needs no timers.
+        let mut keeper = None;
+        poll_fn(move |cx| {
+            // This asks the clock and not a timer. After the process has been paused, the handler's
+            // own timer may fire before the lease's.
+            if keeper.is_some() && self.has_lapsed(writer) {
+                return Poll::Ready(Err(Stop::LeaseLapsed));
+            }
+            if let Poll::Ready(result) = handler.poll_unpin(cx) {
+                return Poll::Ready(result.map_err(|_| Stop::Panicked));
+            }
+            // Unconstrained, so that a busy handler cannot use up the turn that renewal needs.
+            let keeper = keeper.get_or_insert_with(|| Box::pin(unconstrained(self.keep(writer))));
+            keeper.as_mut().poll(cx).map(Err)
+        })
+    }
+
+    pub(super) async fn checkpoint(
+        &self,
+        writer: &Writer,
+        change: impl FnOnce(&mut Data),
+    ) -> Result<(), WriteError> {
+        let mut stored = writer.turn().await;
+        if self.has_lapsed(writer) {
+            return Err(WriteError::Lost);
+        }
+        writer.edit(change).ok_or(WriteError::Lost)?;
+        self.renew(writer, &mut stored).await
+    }
+
+    /// Keeps the lease, and ends with the reason to stop the handler.
+    async fn keep(&self, writer: &Writer) -> Stop {
+        tokio::select! {
+            biased;
+            () = sleep(writer.context.settings.run_timeout) => Stop::RanTooLong,
+            () = self.renew_until_lost(writer) => Stop::LeaseLapsed,
+            () = self.lapse(writer) => Stop::LeaseLapsed,
+        }
+    }
+
+    async fn renew_until_lost(&self, writer: &Writer) {
+        let lease = writer.context.settings.lease;
+        loop {
+            let Some(renewed_at) = *self.renewed_at() else { return };
+            sleep_until(renewed_at + lease / 3).await;
+            let renewed = self.renew(writer, &mut *writer.turn().await).await;
+            if let Err(WriteError::Store(_)) = renewed {
+                sleep(lease / 30).await;
+            }
+        }
+    }
+
+    /// Rewrites the record, which restarts its lease.
+    async fn renew(&self, writer: &Writer, stored: &mut Stored) -> Result<(), WriteError> {
+        let sent = Instant::now();
+        let result = writer.write(stored, &mut writer.snapshot()).await;
+        match result {
+            Ok(()) => *self.renewed_at() = Some(sent),
+            Err(WriteError::Lost) => *self.renewed_at() = None,
+            Err(WriteError::Store(_)) => {}
+        }
+        result
+    }
+
+    async fn lapse(&self, writer: &Writer) {
+        while let Some(deadline) = self.deadline(writer).filter(|&at| Instant::now() < at) {
+            sleep_until(deadline).await;
+        }
+    }
+
+    /// When the owner must stop. Others count the lease from when the store applied the write. The
+    /// owner counts from when it sent it, and leaves a tenth for clocks that run at other rates.
+    fn deadline(&self, writer: &Writer) -> Option<Instant> {
+        Some((*self.renewed_at())? + writer.context.settings.lease / 10 * 9)
+    }
+
+    fn has_lapsed(&self, writer: &Writer) -> bool {
+        self.deadline(writer).is_none_or(|deadline| Instant::now() >= deadline)
+    }
+
+    fn renewed_at(&self) -> MutexGuard<'_, Option<Instant>> {
+        self.renewed_at.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Writes the outcome. The lease need not be live: the write is conditional on the version.
+pub(super) async fn finish(writer: &Writer, outcome: Outcome, reply: Bytes) -> Settled {
+    let change = match outcome {
+        Outcome::Committed(_) => Change::Commit(reply),
+        Outcome::Refused => Change::Refuse,
+        Outcome::NoEffect => Change::Fail,
+        Outcome::Unknown(doubt) => {
+            tracing::warn!(id = ?writer.id, doubt = doubt.as_str(), "an attempt's effect is unknown");
+            Change::Doubt(doubt)
+        }
+        Outcome::RolledBack(_) => unreachable!("only a transaction is rolled back"),
+    };
+    let closed = writer.close(change).await;
+    if closed.is_err() || outcome == Outcome::Unknown(Doubt::LeaseLapsed) {
+        telemetry::lease_lost(&writer.id);
+    }
+    match closed {
+        Ok(unwritten) => Settled { unwritten, ..Settled::new(outcome.effect(), None) },
+        Err(_) => Settled::new(outcome.effect(), Some(writer.reconcile_required())),
+    }
+}

@@ -1,0 +1,106 @@
+//! Every input of [`judge`], against a table in which the first matching row wins.
+
+use super::*;
+
+const EFFECTS: [Effect; 4] = [Effect::Committed, Effect::Refused, Effect::None, Effect::Unknown];
+
+const EXITS: [Exit; 4] = [Exit::Success, Exit::Failure, Exit::TimeoutStatus, Exit::BrokenBody];
+
+const STOPS: [(Stop, Doubt); 3] = [
+    (Stop::Panicked, Doubt::Panicked),
+    (Stop::RanTooLong, Doubt::TimedOut),
+    (Stop::LeaseLapsed, Doubt::LeaseLapsed),
+];
+
+fn maybe_effects() -> impl Iterator<Item = Option<Effect>> {
+    EFFECTS.map(Some).into_iter().chain([None])
+}
+
+fn all_marks() -> impl Iterator<Item = Marks> {
+    maybe_effects().flat_map(|effect| [false, true].map(|has_begun| Marks { effect, has_begun }))
+}
+
+/// Every way in which a handler can return.
+fn all_returns() -> Vec<(Ending, Marks)> {
+    let mut all = Vec::new();
+    for (exit, inferred) in EXITS.into_iter().flat_map(|exit| EFFECTS.map(|it| (exit, it))) {
+        for (stated, is_whole) in maybe_effects().flat_map(|it| [(it, true), (it, false)]) {
+            let ending = Ending { exit, stated, inferred, is_whole };
+            all.extend(all_marks().map(|marks| (ending, marks)));
+        }
+    }
+    all
+}
+
+/// The effect under a lease, and whether the handler itself gave it.
+#[rustfmt::skip]
+fn lease_table(ending: Ending, marks: Marks) -> (Effect, bool) {
+    use Effect::{Committed, None as Nothing, Refused, Unknown};
+    match (ending.stated, marks.effect, ending.exit, ending.inferred, marks.has_begun) {
+        // stated      mark                         exit                 inferred           begun
+        (Some(stated), _,                           _,                   _,                 _)    => (stated, true),
+        (None,         Some(_),                     Exit::TimeoutStatus, _,                 _)    => (Unknown, true),
+        (None,         Some(mark),                  Exit::Failure,       _,                 _)    => (mark, true),
+        (None,         Some(mark @ (Committed | Unknown)), _,            _,                 _)    => (mark, true),
+        (None,         _,                           _,                   Refused | Nothing, true) => (Unknown, false),
+        (None,         _,                           _,                   inferred,          _)    => (inferred, false),
+    }
+}
+
+#[test]
+fn under_a_lease_every_return_has_the_effect_in_the_table() {
+    for (ending, marks) in all_returns() {
+        let outcome = judge(Mode::Lease, ending, marks);
+        assert_eq!(outcome.effect(), lease_table(ending, marks).0, "{ending:?} {marks:?}");
+        assert!(!matches!(
+            outcome,
+            Outcome::Committed(HandlerWrites::Undo) | Outcome::RolledBack(_)
+        ));
+    }
+}
+
+#[test]
+fn in_a_transaction_every_return_has_the_outcome_in_the_table() {
+    use HandlerWrites::{Keep, Undo};
+    for (ending, marks) in all_returns() {
+        let (effect, is_stated) = lease_table(ending, marks);
+        let was_overruled = !is_stated && effect != ending.inferred;
+        let is_success = ending.exit == Exit::Success;
+        #[rustfmt::skip]
+        let expected = match (ending.is_whole, effect) {
+            (false, _)                                             => Outcome::RolledBack(Rollback::ResponseNotStorable),
+            (true, Effect::Committed) if is_success || is_stated   => Outcome::Committed(Keep),
+            (true, Effect::Committed)                              => Outcome::Committed(Undo),
+            (true, Effect::Refused)                                => Outcome::Refused,
+            (true, Effect::Unknown) if is_success || was_overruled => Outcome::RolledBack(Rollback::Unsure),
+            (true, Effect::Unknown | Effect::None)                 => Outcome::NoEffect,
+        };
+        assert_eq!(judge(Mode::Transactional, ending, marks), expected, "{ending:?} {marks:?}");
+    }
+}
+
+#[test]
+fn no_mark_speaks_for_a_handler_that_was_stopped() {
+    for ((stop, doubt), marks) in STOPS.into_iter().flat_map(|it| all_marks().map(move |m| (it, m)))
+    {
+        let ending = Ending::without_status(Exit::Stopped(stop));
+        assert_eq!(judge(Mode::Lease, ending, marks), Outcome::Unknown(doubt));
+        let rolled_back = Outcome::RolledBack(Rollback::Stopped(stop));
+        assert_eq!(judge(Mode::Transactional, ending, marks), rolled_back);
+    }
+}
+
+#[test]
+fn an_unknown_outcome_names_its_cause() {
+    let doubts =
+        [Doubt::HandlerFailed, Doubt::HandlerFailed, Doubt::TimedOut, Doubt::ResponseBroken];
+    for (exit, doubt) in EXITS.into_iter().zip(doubts) {
+        let ending = Ending::without_status(exit);
+        assert_eq!(judge(Mode::Lease, ending, Marks::default()), Outcome::Unknown(doubt));
+        let (refusal, begun) = (
+            Ending { inferred: Effect::Refused, ..ending },
+            Marks { effect: None, has_begun: true },
+        );
+        assert_eq!(judge(Mode::Lease, refusal, begun), Outcome::Unknown(Doubt::WorkHadBegun));
+    }
+}

@@ -1,0 +1,117 @@
+//! What an application implements to find out whether an unknown effect happened.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+
+use super::{
+    record::{Change, Data, Protocol, Record},
+    reply::Reply,
+};
+use crate::BoxError;
+
+/// Finds out whether an attempt whose outcome is unknown had its effect.
+///
+/// It is asked when a retry arrives and by [`Engine::sweep`](crate::Engine::sweep), perhaps by several replicas at once, so
+/// it should look and not act. If it errors, panics or times out, the record stays unknown.
+///
+/// An async closure is a reconciler:
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_idempotency::{Engine, MemoryStore, Record, Reply, Resolution};
+///
+/// # async fn find_charge(key: &str) -> std::io::Result<Option<String>> { Ok(None) }
+/// let engine = Engine::new(MemoryStore::new()).reconciler(
+///     "charges",
+///     Duration::from_secs(120),
+///     |record: Record| async move {
+///         Ok(match find_charge(&record.derived_key("charge")).await? {
+///             Some(id) => Resolution::Applied(Reply::value(&id)?),
+///             None => Resolution::NotApplied,
+///         })
+///     },
+/// );
+/// ```
+#[async_trait]
+pub trait Reconciler: Send + Sync + 'static {
+    /// Says what became of `record`'s latest attempt.
+    async fn reconcile(&self, record: Record) -> Result<Resolution, BoxError>;
+}
+
+#[async_trait]
+impl<F, Fut> Reconciler for F
+where
+    F: Fn(Record) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<Resolution, BoxError>> + Send,
+{
+    async fn reconcile(&self, record: Record) -> Result<Resolution, BoxError> {
+        self(record).await
+    }
+}
+
+/// What became of an attempt.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Resolution {
+    /// The effect happened. Retries get this reply.
+    Applied(Reply),
+    /// The effect did not happen and no longer can, so the request may run again.
+    ///
+    /// Answer this only from a source that would show the effect: not from a search index or a
+    /// replica that lags by more than the quiet period, and not when the look-up failed.
+    NotApplied,
+    /// There is no telling yet.
+    StillUnknown,
+}
+
+/// An engine's reconciler, with the name that its records carry.
+#[derive(Clone)]
+pub(super) struct NamedReconciler {
+    pub(super) name: String,
+    pub(super) quiet_period: Duration,
+    pub(super) reconciler: Arc<dyn Reconciler>,
+}
+
+impl NamedReconciler {
+    /// What was left of the quiet period when `record` was read, which is before the reconciler looks.
+    pub(super) fn quiet_left(&self, record: &Record) -> Duration {
+        self.quiet_period.saturating_sub(record.unknown_for().unwrap_or_default())
+    }
+}
+
+impl fmt::Debug for NamedReconciler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reconciler")
+            .field("name", &self.name)
+            .field("quiet_period", &self.quiet_period)
+            .finish_non_exhaustive()
+    }
+}
+
+/// A reply that the record's callers could not read.
+#[derive(Debug, thiserror::Error)]
+#[error("the record needs {needed}, and the reply is {given}")]
+pub(super) struct WrongReply {
+    needed: Protocol,
+    given: Protocol,
+}
+
+impl Resolution {
+    /// `record` as this resolution settles it; `None` if it does not.
+    pub(super) fn settle(self, record: &Record) -> Result<Option<Data>, WrongReply> {
+        let mut data = record.data.clone();
+        match self {
+            Self::StillUnknown => return Ok(None),
+            Self::NotApplied => data.apply(Change::Fail),
+            Self::Applied(Reply { protocol, .. }) if protocol != data.request.protocol => {
+                return Err(WrongReply { needed: data.request.protocol, given: protocol });
+            }
+            Self::Applied(reply) => {
+                data.apply(Change::Commit(reply.encoded));
+                data.resource_id = reply.resource_id.or(data.resource_id);
+            }
+        }
+        Ok(Some(data))
+    }
+}

@@ -1,0 +1,147 @@
+//! Every change that a record can go through. Nothing else assigns its phase or its counts.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::data::{Data, Doubt, Phase, Request};
+use crate::store::Version;
+
+/// The terms on which an attempt claims a record.
+pub(crate) struct Terms {
+    pub(crate) owner: Version,
+    pub(crate) lease: Duration,
+    pub(crate) reconciler: Option<String>,
+}
+
+/// How a claim ends, whether its owner says so, a reconciler or an operator.
+#[derive(Clone, Debug)]
+pub(crate) enum Change {
+    /// The effect happened, and this is the reply.
+    Commit(Bytes),
+    /// The attempt was turned away before any work.
+    Refuse,
+    /// The attempt is confirmed to have had no effect.
+    Fail,
+    Doubt(Doubt),
+    /// The handler never started, so the attempt does not count.
+    Withdraw,
+}
+
+impl Data {
+    /// A key that nobody has used. `now` is in milliseconds since the Unix epoch.
+    pub(crate) fn unused(request: Request, now: u64) -> Self {
+        Self {
+            phase: Phase::Released,
+            request,
+            recorded_at: now,
+            attempts: 0,
+            failures: 0,
+            reconciler: None,
+            note: None,
+            resource_id: None,
+            unknown_fields: Vec::new(),
+        }
+    }
+
+    /// Starts the next attempt.
+    pub(crate) fn claim(&mut self, Terms { owner, lease, reconciler }: Terms) {
+        self.phase = Phase::InFlight { owner, lease };
+        self.attempts = self.attempts.saturating_add(1);
+        (self.reconciler, self.note, self.resource_id) = (reconciler, None, None);
+    }
+
+    /// Ends the latest attempt.
+    pub(crate) fn apply(&mut self, change: Change) {
+        self.phase = match change {
+            Change::Commit(reply) => Phase::Committed(reply),
+            Change::Refuse => Phase::Released,
+            Change::Doubt(doubt) => Phase::Unconfirmed(doubt),
+            Change::Fail => {
+                self.failures = self.failures.saturating_add(1);
+                self.resource_id = None;
+                Phase::Failed
+            }
+            Change::Withdraw => {
+                self.attempts -= 1;
+                Phase::Released
+            }
+        };
+    }
+
+    /// Whether the key may be used for other content. A key that has failed stays bound to its own.
+    pub(crate) fn is_free(&self) -> bool {
+        self.phase == Phase::Released && self.failures == 0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::Protocol, *};
+    use crate::fingerprint::Fingerprint;
+
+    const TERMS: Terms =
+        Terms { owner: Version::from_bits(7), lease: Duration::from_secs(1), reconciler: None };
+
+    /// A record whose attempt in flight follows `failures` failed ones.
+    fn claimed(failures: u32) -> Data {
+        let fingerprint = Fingerprint::from_bytes([1; 32]);
+        let mut data =
+            Data::unused(Request::precomputed(Protocol::Job, ("JOB", ""), fingerprint), 5);
+        for _ in 0..failures {
+            data.claim(TERMS);
+            data.apply(Change::Fail);
+        }
+        data.claim(TERMS);
+        (data.note, data.resource_id) = (Some("note".into()), Some("ch_1".into()));
+        data
+    }
+
+    #[test]
+    fn every_change_of_a_first_and_a_later_attempt_is_in_the_table() {
+        let (reply, doubt) = (Bytes::from("reply"), Doubt::Panicked);
+        let commit = || Change::Commit(reply.clone());
+        #[rustfmt::skip]
+        let table = [
+            // earlier failures, change => phase, attempts, failures, is free, keeps its resource
+            (0, commit(),             Phase::Committed(reply.clone()), 1, 0, false, true),
+            (2, commit(),             Phase::Committed(reply.clone()), 3, 2, false, true),
+            (0, Change::Refuse,       Phase::Released,                 1, 0, true,  true),
+            (2, Change::Refuse,       Phase::Released,                 3, 2, false, true),
+            (0, Change::Fail,         Phase::Failed,                   1, 1, false, false),
+            (2, Change::Fail,         Phase::Failed,                   3, 3, false, false),
+            (0, Change::Doubt(doubt), Phase::Unconfirmed(doubt),       1, 0, false, true),
+            (2, Change::Doubt(doubt), Phase::Unconfirmed(doubt),       3, 2, false, true),
+            (0, Change::Withdraw,     Phase::Released,                 0, 0, true,  true),
+            (2, Change::Withdraw,     Phase::Released,                 2, 2, false, true),
+        ];
+        for (earlier, change, phase, attempts, failures, is_free, keeps_resource) in table {
+            let mut data = claimed(earlier);
+            data.apply(change.clone());
+            assert_eq!(
+                (
+                    &data.phase,
+                    data.attempts,
+                    data.failures,
+                    data.is_free(),
+                    data.resource_id.is_some()
+                ),
+                (&phase, attempts, failures, is_free, keeps_resource),
+                "{change:?} after {earlier} failures"
+            );
+        }
+    }
+
+    #[test]
+    fn a_claim_keeps_the_history_and_drops_what_was_the_last_attempts() {
+        let mut data = claimed(1);
+        data.apply(Change::Refuse);
+        data.claim(Terms { reconciler: Some("charges".into()), ..TERMS });
+        assert_eq!(data.phase, Phase::InFlight { owner: TERMS.owner, lease: TERMS.lease });
+        assert_eq!((data.attempts, data.failures, data.recorded_at), (3, 1, 5));
+        assert_eq!(
+            (data.reconciler.as_deref(), data.note, data.resource_id),
+            (Some("charges"), None, None)
+        );
+    }
+}

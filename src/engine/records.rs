@@ -1,0 +1,191 @@
+//! The engine's calls to its store: bounded in time, measured, and in terms of records.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::FutureExt;
+
+use super::{
+    record::{Data, Phase, Record, Request, codec},
+    rejections,
+    telemetry::{self, StoreTimer},
+    timing::within,
+};
+use crate::{
+    rejection::Rejection,
+    store::{
+        Entry, Page, Query, RecordId, Store, StoreError, TransactionError, Version, Write, Written,
+    },
+};
+
+/// What was last read under an id.
+#[derive(Clone)]
+pub(crate) enum Reading {
+    /// Nothing has been read. Most keys are new, so it is worth claiming without a look.
+    NotRead,
+    /// No record: nothing at all, or a tombstone of this version.
+    Vacant(Option<Version>),
+    Found(Box<Record>),
+    /// Another attempt's transaction holds the id.
+    Locked,
+}
+
+impl Reading {
+    /// An unreadable record is an error, so that nothing runs under its key.
+    pub(super) fn of(id: &RecordId, entry: Option<Entry>) -> Result<Self, Rejection> {
+        let Some(entry) = entry else { return Ok(Self::Vacant(None)) };
+        let version = entry.version();
+        match Record::decode(id, entry) {
+            Ok(Some(record)) => Ok(Self::Found(Box::new(record))),
+            Ok(None) => Ok(Self::Vacant(Some(version))),
+            Err(cause) => Err(rejections::unreadable(id, cause)),
+        }
+    }
+
+    /// What stood in the way of a claim that was not applied.
+    pub(super) fn after(id: &RecordId, lost: Written) -> Result<Self, Rejection> {
+        if let Written::Mismatch(entry) = lost { Self::of(id, entry) } else { Ok(Self::Locked) }
+    }
+
+    pub(super) fn record(&self) -> Option<&Record> {
+        match self {
+            Self::Found(record) => Some(record),
+            _ => None,
+        }
+    }
+
+    /// The request that the key is bound to.
+    pub(crate) fn request(&self) -> Option<&Request> {
+        self.record().map(|record| &record.data.request)
+    }
+
+    /// The version that a write must be conditional on.
+    pub(super) fn version(&self) -> Option<Version> {
+        match self {
+            Self::Found(record) => Some(record.version()),
+            Self::Vacant(version) => *version,
+            Self::NotRead | Self::Locked => None,
+        }
+    }
+}
+
+/// One store, with the settings that say how records are kept in it.
+#[derive(Clone)]
+pub(super) struct Records {
+    store: Arc<dyn Store>,
+    /// How long one call may take.
+    pub(super) timeout: Duration,
+    /// How long a settled record is kept. `None` is for ever.
+    pub(super) retention: Option<Duration>,
+}
+
+impl Records {
+    pub(super) fn new(store: Arc<dyn Store>) -> Self {
+        Self { retention: store.default_retention(), timeout: Duration::from_secs(5), store }
+    }
+
+    /// Whether both were made from one store value. Two values may still reach one database.
+    pub(super) fn shares_store_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.store, &other.store)
+    }
+
+    pub(super) fn reads_are_cheap(&self) -> bool {
+        self.store.reads_are_cheap()
+    }
+
+    /// Makes one call, within the timeout. `name` labels it in metrics and logs.
+    pub(super) fn call<T>(
+        &self,
+        name: &'static str,
+        call: impl Future<Output = Result<T, StoreError>> + Unpin,
+    ) -> impl Future<Output = Result<T, StoreError>> {
+        let timer = StoreTimer::start(name);
+        within(self.timeout, call).map(move |result| {
+            timer.stop();
+            result.unwrap_or_else(|| Err(self.too_slow())).inspect_err(|error| {
+                if !error.is_invalid_cursor() {
+                    telemetry::store_failed(name, error);
+                }
+            })
+        })
+    }
+
+    /// The same for a commit, which is in doubt if it takes too long.
+    pub(super) async fn commit(
+        &self,
+        commit: impl Future<Output = Result<(), TransactionError>> + Unpin,
+    ) -> Result<(), TransactionError> {
+        let timer = StoreTimer::start("commit");
+        let result = within(self.timeout, commit).await;
+        timer.stop();
+        let result = result.unwrap_or_else(|| Err(TransactionError::InDoubt(self.too_slow())));
+        result.inspect_err(|error| telemetry::store_failed("commit", error))
+    }
+
+    fn too_slow(&self) -> StoreError {
+        StoreError::unavailable(format!("it did not answer within {:?}", self.timeout))
+    }
+
+    pub(super) async fn entry(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
+        self.call("read", self.store.read(id)).await
+    }
+
+    pub(super) async fn read(&self, id: &RecordId) -> Result<Reading, Rejection> {
+        Reading::of(id, self.entry(id).await.map_err(rejections::store_unavailable)?)
+    }
+
+    /// Writes over the `expected` version, or where there is no entry.
+    pub(super) async fn put(
+        &self,
+        id: &RecordId,
+        expected: Option<Version>,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let (name, call) = match expected {
+            None => ("insert", self.store.insert(id, write)),
+            Some(expected) => ("replace", self.store.replace(id, expected, write)),
+        };
+        Ok(match self.call(name, call).await? {
+            // An earlier sending of this very write landed, and its reply was lost.
+            Written::Mismatch(Some(entry)) if entry.version() == write.version() => {
+                Written::Applied
+            }
+            written => written,
+        })
+    }
+
+    pub(super) async fn remove(
+        &self,
+        id: &RecordId,
+        expected: Version,
+    ) -> Result<Written, StoreError> {
+        self.call("remove", self.store.remove(id, expected)).await
+    }
+
+    pub(super) async fn list(&self, query: &Query) -> Result<Page, StoreError> {
+        self.call("list", self.store.list(query)).await
+    }
+
+    /// This alone has no time limit, because it visits every expired record.
+    pub(super) async fn purge(&self) -> Result<u64, StoreError> {
+        self.store.purge().await
+    }
+
+    /// Encodes a record, with the life that its phase gives it.
+    pub(super) fn encode(&self, data: &Data, version: Version) -> Write {
+        match data.phase {
+            _ if data.is_free() => self.tombstone(version),
+            Phase::InFlight { .. } | Phase::Unconfirmed(_) => {
+                Write::unsettled(codec::encode(data), version)
+            }
+            Phase::Committed(_) | Phase::Failed | Phase::Released => {
+                Write::settled(codec::encode(data), version, self.retention)
+            }
+        }
+    }
+
+    /// What a freed key leaves behind. It outlasts the writes that its owner may still have on the
+    /// way, so that a claim that arrives late finds something in its place.
+    pub(super) fn tombstone(&self, version: Version) -> Write {
+        Write::settled(codec::tombstone(), version, Some(self.timeout * 12))
+    }
+}

@@ -1,0 +1,143 @@
+//! Where HTTP and gRPC differ. The protocol is chosen once, from the request's head.
+
+pub(super) mod grpc;
+pub(super) mod http;
+
+use std::time::Duration;
+
+use ::http::{HeaderMap, HeaderValue, Response, response::Parts};
+use bytes::Bytes;
+
+use super::{body::Buffered, render::Renderer};
+use crate::{
+    engine::{Effect, Exit, Protocol},
+    fingerprint::{ContentError, is_any_grpc, is_event_stream, is_grpc},
+    rejection::Rejection,
+};
+
+/// One request's protocol, with what its head says about how it can be answered.
+#[derive(Clone, Copy)]
+pub(super) enum Call {
+    Http,
+    Grpc(grpc::Call),
+}
+
+/// What a response's status says, by the protocol's own table.
+pub(super) struct Status {
+    pub(super) exit: Exit,
+    pub(super) effect: Effect,
+    /// Whether `server_errors_have_no_effect` covers it.
+    pub(super) is_server_error: bool,
+}
+
+impl Call {
+    /// `streaming` is asked only about a gRPC call.
+    pub(super) fn of(
+        headers: &HeaderMap,
+        streaming: impl FnOnce() -> Option<grpc::Streaming>,
+    ) -> Self {
+        if is_any_grpc(headers) {
+            Self::Grpc(grpc::Call::new(headers, streaming()))
+        } else {
+            Self::Http
+        }
+    }
+
+    pub(super) fn protocol(self) -> Protocol {
+        match self {
+            Self::Http => Protocol::Http,
+            Self::Grpc(_) => Protocol::Grpc,
+        }
+    }
+
+    /// Whether the request has no end to wait for, so that it cannot be fingerprinted.
+    pub(super) fn streams_requests(self) -> bool {
+        matches!(self, Self::Grpc(call) if call.streaming == Some(grpc::Streaming::Requests))
+    }
+
+    /// Refuses a call that the layer cannot protect, before its body is read.
+    pub(super) fn check_head(self) -> Result<(), Rejection> {
+        match self {
+            Self::Http => Ok(()),
+            Self::Grpc(call) => call.check(),
+        }
+    }
+
+    pub(super) fn check_body(self, body: &[u8]) -> Result<(), Rejection> {
+        match self {
+            Self::Http => Ok(()),
+            Self::Grpc(_) => grpc::check_body(body),
+        }
+    }
+
+    /// What to add to the message about a body that does not end.
+    pub(super) fn slow_body_hint(self) -> &'static str {
+        match self {
+            Self::Http => "",
+            Self::Grpc(_) => " (a call that streams its requests cannot have a key)",
+        }
+    }
+
+    /// Keeps the handler to responses that can be replayed to any retry.
+    pub(super) fn prepare_request(self, headers: &mut HeaderMap) {
+        if let Self::Grpc(call) = self {
+            call.accept_gzip_at_most(headers);
+        }
+    }
+
+    /// Whether a response is known to be a stream, which must be passed on as it comes.
+    pub(super) fn is_stream(self, response: &Parts) -> bool {
+        matches!(self, Self::Grpc(call) if call.streaming.is_some())
+            || is_event_stream(&response.headers)
+    }
+
+    /// For how long any other response may be held back. Nothing in a gRPC call says whether it
+    /// streams, so one that does not end within `read_timeout` is taken to.
+    pub(super) fn response_patience(self, read_timeout: Duration) -> Option<Duration> {
+        matches!(self, Self::Grpc(_)).then_some(read_timeout)
+    }
+
+    /// `has_sent` says whether the response's body has any bytes.
+    pub(super) fn status(
+        self,
+        head: &Parts,
+        trailers: Option<&HeaderMap>,
+        has_sent: bool,
+    ) -> Status {
+        // tonic answers in gRPC whatever content type the request had.
+        if matches!(self, Self::Grpc(_)) || is_grpc(&head.headers) {
+            grpc::classify(head, trailers, has_sent)
+        } else {
+            http::classify(head.status)
+        }
+    }
+
+    /// `request` has the request's headers, while the layer still holds them.
+    pub(super) fn render(
+        self,
+        rejection: &Rejection,
+        renderer: &Renderer,
+        request: Option<&HeaderMap>,
+    ) -> Response<Bytes> {
+        match self {
+            Self::Http => renderer.render_http(rejection),
+            Self::Grpc(_) => grpc::render(rejection, request),
+        }
+    }
+
+    /// Makes a stored response one that this caller can read.
+    pub(super) fn adapt_replay(
+        self,
+        response: &mut Response<Buffered>,
+    ) -> Result<(), ContentError> {
+        match self {
+            Self::Http => Ok(()),
+            Self::Grpc(call) => call.decompress_unless_accepted(response),
+        }
+    }
+
+    /// gRPC metadata is ASCII, and some clients fail a call over anything else.
+    pub(super) fn can_echo(self, key: &HeaderValue) -> bool {
+        matches!(self, Self::Http) || key.as_bytes().is_ascii()
+    }
+}
