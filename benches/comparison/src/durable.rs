@@ -1,50 +1,19 @@
-//! Redis against the peer, and PostgreSQL against the same statements by hand.
-
-use std::time::Duration;
+//! PostgreSQL against the same statements by hand.
 
 use axum::{Router, extract::State, response::Response, routing::post};
 use bytes::Bytes;
 use http::HeaderMap;
-use idempotent::valkey::ValkeyStore;
 use sqlx::{PgExecutor, PgPool, Row, postgres::PgPoolOptions};
 use tower_idempotency::{PostgresStore, Transaction};
 
 use crate::{
     bodies::payment_json,
-    load::{Kind, PATH, application, created, drive, fresh_keys, our_layer, peer_layer},
+    load::{Kind, PATH, application, created, drive, fresh_keys, our_layer},
     rounds::{Times, interleaved, report},
-    servers::{
-        postgres::PostgresServer,
-        redis::{RedisServer, redis_connection, redis_store_at},
-    },
+    servers::postgres::PostgresServer,
 };
 
 const ROUNDS: usize = 15;
-
-pub(crate) async fn redis() {
-    let server = RedisServer::start(&["--appendonly", "no"]);
-    let ours = our_layer(redis_store_at(&server.url()).await);
-    let mut connection = redis_connection(&server.url()).await;
-    let peer = ValkeyStore::with_connection_manager(connection.clone()).try_build().await.unwrap();
-    let apps = [
-        application().layer(peer_layer(peer)),
-        application().layer(ours.clone()),
-        application().layer(ours.retention(Duration::from_hours(24))),
-    ];
-    let (body, [mut first, mut retry]) = (payment_json(200), <[[Times; 3]; 2]>::default());
-    for side in interleaved(ROUNDS, apps.len()) {
-        redis::cmd("FLUSHALL").exec_async(&mut connection).await.unwrap();
-        let (app, keys) = (apps[side].clone().with_state(()), fresh_keys(16_000));
-        first[side].push(drive(&app, Kind::FirstRun, keys.clone(), &body, 64).await);
-        retry[side].push(drive(&app, Kind::Retry, keys, &body, 64).await);
-    }
-    for (work, times) in
-        [("Redis, first run, throughput", first), ("Redis, retry, throughput", retry)]
-    {
-        report(work, ("peer", &times[0]), ("ours", &times[1]));
-        report(work, ("peer", &times[0]), ("ours with a retention", &times[2]));
-    }
-}
 
 pub(crate) async fn postgres() {
     let server = PostgresServer::start(&[]);
