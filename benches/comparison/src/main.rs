@@ -6,6 +6,7 @@ mod durable;
 mod in_memory;
 mod listing;
 mod load;
+mod on_redis;
 mod rounds;
 mod scale;
 
@@ -41,7 +42,7 @@ fn main() {
                 "scale" => scale::compare().await,
                 "fill-ours" => scale::fill(load::ours_in_memory()).await,
                 "fill-peer" => scale::fill(load::peer_in_memory()).await,
-                "redis" => durable::redis().await,
+                "redis" => on_redis::compare().await,
                 "postgres" => durable::postgres().await,
                 "listing" => listing::compare().await,
                 other => panic!("{other:?} is none of {PARTS:?}"),
