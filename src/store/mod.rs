@@ -5,20 +5,20 @@
 
 #[cfg(feature = "conformance")]
 pub mod conformance;
-#[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
+#[cfg(any(feature = "postgres-core", feature = "redis", feature = "sqlite"))]
 mod durable;
 mod entry;
 mod error;
 mod listing;
-#[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
+#[cfg(any(feature = "postgres-core", feature = "redis", feature = "sqlite"))]
 mod marker;
 mod memory;
-#[cfg(feature = "postgres")]
-mod postgres;
+#[cfg(feature = "postgres-core")]
+pub mod postgres;
 pub(crate) mod reclaimer;
 #[cfg(feature = "redis")]
 mod redis_store;
-#[cfg(any(feature = "postgres", feature = "sqlite"))]
+#[cfg(any(feature = "postgres-core", feature = "sqlite"))]
 mod sql;
 #[cfg(feature = "sqlite")]
 mod sqlite;

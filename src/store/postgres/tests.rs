@@ -343,7 +343,7 @@ async fn no_dropped_future_leaves_a_transaction_open_in_the_pool() {
 #[test]
 fn the_lock_key_is_the_start_of_the_ids_digest() {
     // printf '\037acme\037k' | sha256sum
-    let key = super::lock_key(&id("k"));
+    let key = super::row::lock_key(&id("k"));
     let expected = 0x71c3_5cb3_f32c_053c_u64.cast_signed();
-    assert!(matches!(key, crate::store::sql::Argument::Integer(Some(key)) if key == expected));
+    assert_eq!(key, expected);
 }

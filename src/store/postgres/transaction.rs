@@ -1,112 +1,133 @@
-//! A record that commits together with its handler's writes.
+//! Ends a transaction that a handler has borrowed: with its record, or not at all.
 
 use std::{any::Any, time::Duration};
 
 use async_trait::async_trait;
-use sqlx::{ConnectOptions, Connection, PgConnection, PgPool, Postgres, Transaction};
 use tokio::{task::JoinHandle, time::timeout};
 
 use super::{
-    PostgresStore,
-    claims::{Attempt, lock_key},
-    pool::{failure, is_serialization_failure, rejection},
+    DriverError, DriverStore, Transaction,
+    driver::sqlstate,
+    lending::{self, Tag},
+    row::write_arguments,
 };
 use crate::store::{
-    Entry, HandlerWrites, OpenTransaction, RecordId, StoreError, TransactionClaim,
-    TransactionError, TransactionalStore, Version, Write, Written,
-    reclaimer::Reclaim,
-    sql::{Argument, bind, write_arguments},
+    HandlerWrites, OpenTransaction, RecordId, StoreError, TransactionError, Version, Write,
+    sql::signed,
 };
-
-const SAVEPOINT: &str = "SAVEPOINT idempotency_claim";
-const ROLL_BACK_HANDLER: &str = "ROLLBACK TO SAVEPOINT idempotency_claim";
-
-/// How often a claim starts over because its row changed under it.
-const MAX_ATTEMPTS: usize = 16;
 
 /// How long a rollback may wait behind a statement that its handler left running.
 const ROLLBACK_GRACE: Duration = Duration::from_millis(500);
 const TERMINATE_TIMEOUT: Duration = Duration::from_secs(3);
 
-#[async_trait]
-impl TransactionalStore for PostgresStore {
-    async fn claim_in_transaction(
-        &self,
-        id: &RecordId,
-        expected: Option<Version>,
-        write: &Write,
-    ) -> Result<TransactionClaim, StoreError> {
-        self.table.keep_reclaiming();
-        let arguments = write_arguments(id, write, &[lock_key(id), expected.into()]);
-        let mut takes_over = expected.is_some();
-        for _ in 0..MAX_ATTEMPTS {
-            // Taking over locks the row even when it fails, which a replay must not do.
-            let claim = match takes_over {
-                true => bind(&self.claims.take_over, &arguments),
-                false => bind(&self.claims.insert_new, &arguments[..arguments.len() - 1]),
-            };
-            // Wherever this future is dropped, sqlx queues a rollback on the connection.
-            let mut transaction = self.pool().begin().await.map_err(failure)?;
-            let attempt = match claim.fetch_all(&mut *transaction).await {
-                Err(error) if is_serialization_failure(&error) => None,
-                rows => Some(Attempt::decode(&rows.map_err(failure)?)?),
-            };
-            if let Some(Attempt { applied: Some(number), .. }) = attempt {
-                sqlx::raw_sql(SAVEPOINT).execute(&mut *transaction).await.map_err(failure)?;
-                return Ok(TransactionClaim::Held(Box::new(RecordTransaction {
-                    transaction: Some(transaction),
-                    number,
-                    store: self.clone(),
-                })));
-            }
-            // Awaited, so that the caller's next claim does not meet this one's lock.
-            transaction.rollback().await.map_err(failure)?;
-            let Some(Attempt { found, locked, .. }) = attempt else { continue };
-            let differs = found.as_ref().map(Entry::version) != expected;
-            if differs && (found.is_some() || !locked) {
-                return Ok(TransactionClaim::Lost(Written::Mismatch(found)));
-            } else if locked {
-                return Ok(TransactionClaim::Lost(Written::Locked));
-            }
-            // The row in the way has expired, or was committed after the statement began.
-            takes_over = true;
+/// How many errors of the handler's own statements may surface before the answer to ours.
+const MAX_LATE_ERRORS: usize = 64;
+
+/// What a transaction has written when it is lent.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Holds {
+    Claim,
+    Nothing,
+}
+
+/// Dropping it rolls it back in the background.
+pub(super) struct LentTransaction(Option<Open>);
+
+struct Open {
+    transaction: Box<dyn Transaction>,
+    store: DriverStore,
+    tag: Tag,
+    holds: Holds,
+    /// Whether the handler's savepoint has been released, which proved that it was there.
+    is_taken_back: bool,
+}
+
+/// Why the handler's savepoint could not be reached.
+enum Breach {
+    /// The session is in no transaction.
+    Ended,
+    /// It is in a transaction without the savepoint, which may or may not be the one that was lent.
+    SavepointLost(DriverError),
+    Other(DriverError),
+}
+
+impl Breach {
+    fn of(error: DriverError) -> Self {
+        if error.is(sqlstate::NO_TRANSACTION) {
+            Self::Ended
+        } else if error.is(sqlstate::NO_SUCH_SAVEPOINT)
+            && error.to_string().contains(lending::SAVEPOINT)
+        {
+            Self::SavepointLost(error)
+        } else {
+            Self::Other(error)
         }
-        Err(StoreError::unavailable("the record kept changing while it was being claimed"))
     }
 }
 
-/// An open transaction that holds a claim. Dropping it rolls it back in the background.
-struct RecordTransaction {
-    /// Taken only as the transaction ends.
-    transaction: Option<Transaction<'static, Postgres>>,
-    /// What `txid_current()` gave.
-    number: i64,
-    store: PostgresStore,
+impl LentTransaction {
+    pub(super) async fn lend(
+        store: DriverStore,
+        mut transaction: Box<dyn Transaction>,
+        holds: Holds,
+    ) -> Result<Box<dyn OpenTransaction>, StoreError> {
+        let tag = Tag::fresh();
+        let spares = transaction.nest().await.map_err(DriverError::into_store_error)?;
+        transaction
+            .run(&lending::lend(tag, spares))
+            .await
+            .map_err(DriverError::into_store_error)?;
+        Ok(Box::new(Self(Some(Open { transaction, store, tag, holds, is_taken_back: false }))))
+    }
+
+    fn open(&mut self) -> &mut Open {
+        self.0.as_mut().expect("ending the transaction consumes it")
+    }
+
+    /// Closes the connection, which rolls back whatever is open.
+    fn discard(mut self) {
+        self.0 = None;
+    }
+
+    /// In a task of its own, so that it finishes whoever stops waiting for it.
+    fn start_rollback(&mut self) -> Option<JoinHandle<Result<(), TransactionError>>> {
+        let open = self.0.take()?;
+        Some(tokio::runtime::Handle::try_current().ok()?.spawn(open.roll_back()))
+    }
 }
 
 #[async_trait]
-impl OpenTransaction for RecordTransaction {
+impl OpenTransaction for LentTransaction {
     fn connection(&mut self) -> &mut (dyn Any + Send) {
-        &mut **self.transaction.as_mut().expect("ending the transaction consumes it")
+        self.open().transaction.lend()
     }
 
     async fn commit(
         mut self: Box<Self>,
         id: &RecordId,
-        claim: Version,
-        write: &Write,
+        expected: Version,
+        record: &Write,
         writes: HandlerWrites,
     ) -> Result<(), TransactionError> {
-        // This also proves that the transaction is not aborted, where COMMIT would quietly roll back.
-        if let Err(error) = self.settle(id, claim, write, writes).await {
-            return Err(self.rollback().await.map_or(TransactionError::Escaped, |()| error));
-        }
-        let transaction = self.transaction.take().expect("ending the transaction consumes it");
-        transaction.commit().await.map_err(|error| match rejection(&error) {
-            Some(code) if !leaves_commit_in_doubt(code) => {
-                TransactionError::RolledBack(failure(error))
+        let open = self.open();
+        let settled = match open.take_back(writes).await {
+            Ok(()) => open.settle(id, expected, record).await,
+            Err(Breach::Ended) => {
+                let is_settled = writes == HandlerWrites::Keep
+                    && open.settle_committed(id, expected, record).await;
+                self.discard();
+                return if is_settled { Ok(()) } else { Err(TransactionError::Escaped) };
             }
-            _ => TransactionError::InDoubt(StoreError::unavailable(error)),
+            Err(Breach::SavepointLost(error) | Breach::Other(error)) => Err(error),
+        };
+        if let Err(error) = settled {
+            self.rollback().await?;
+            return Err(TransactionError::RolledBack(error.into_store_error()));
+        }
+        let open = self.0.take().expect("ending the transaction consumes it");
+        open.transaction.commit().await.map_err(|error| match error.is_refusal() {
+            true => TransactionError::RolledBack(error.into_store_error()),
+            false => TransactionError::InDoubt(error.into_store_error()),
         })
     }
 
@@ -116,91 +137,107 @@ impl OpenTransaction for RecordTransaction {
     }
 }
 
-impl RecordTransaction {
-    async fn settle(
-        &mut self,
-        id: &RecordId,
-        claim: Version,
-        write: &Write,
-        writes: HandlerWrites,
-    ) -> Result<(), TransactionError> {
-        let Self { transaction, number, store } = self;
-        let connection: &mut PgConnection =
-            transaction.as_mut().ok_or(TransactionError::Escaped)?;
-        if writes == HandlerWrites::Undo {
-            let undone = sqlx::raw_sql(ROLL_BACK_HANDLER).execute(&mut *connection).await;
-            undone.map_err(|error| match lacks_savepoint(&error) {
-                true => TransactionError::Escaped,
-                false => TransactionError::RolledBack(failure(error)),
-            })?;
-        }
-        let claim = Argument::from(claim);
-        let arguments = write_arguments(id, write, &[Argument::Integer(Some(*number)), claim]);
-        let settled = bind(&store.claims.settle, &arguments).execute(&mut *connection).await;
-        if settled.map_err(|error| TransactionError::RolledBack(failure(error)))?.rows_affected()
-            == 1
-        {
-            return Ok(());
-        }
-        // If the handler committed, its writes stand, and so does the claim, which can be settled.
-        let arguments = write_arguments(id, write, &[claim]);
-        match bind(&store.table.statements.replace, &arguments).execute(connection).await {
-            Ok(replaced) if replaced.rows_affected() == 1 => Ok(()),
-            _ => Err(TransactionError::Escaped),
-        }
-    }
-
-    /// In a task of its own, so that it finishes whoever stops waiting for it.
-    fn start_rollback(&mut self) -> Option<JoinHandle<Result<(), TransactionError>>> {
-        let mut transaction = self.transaction.take()?;
-        let (pool, number) = (self.store.pool().clone(), self.number);
-        Some(tokio::runtime::Handle::try_current().ok()?.spawn(async move {
-            let mut has_escaped = false;
-            let rolled_back = timeout(ROLLBACK_GRACE, async {
-                let undone = sqlx::raw_sql(ROLL_BACK_HANDLER).execute(&mut *transaction).await;
-                has_escaped = undone.is_err_and(|error| lacks_savepoint(&error));
-                transaction.rollback().await
-            });
-            if !matches!(rolled_back.await, Ok(Ok(()))) {
-                let terminated = timeout(TERMINATE_TIMEOUT, terminate(&pool, number)).await;
-                if let Err(error) = terminated.map_err(StoreError::unavailable).flatten() {
-                    error
-                        .warn("an abandoned transaction may hold its key until its statement ends");
-                }
-            }
-            if has_escaped { Err(TransactionError::Escaped) } else { Ok(()) }
-        }))
-    }
-}
-
-impl Drop for RecordTransaction {
+impl Drop for LentTransaction {
     fn drop(&mut self) {
         self.start_rollback();
     }
 }
 
-/// Ends the session that still runs a transaction, if one does: closing its socket would not stop
-/// its statement. The connection is a new one, because the pool may have none to spare.
-async fn terminate(pool: &PgPool, number: i64) -> Result<(), StoreError> {
-    let mut connection = pool.connect_options().connect().await.map_err(failure)?;
-    sqlx::query(
-        "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
-         WHERE backend_xid::text = ($1 & 4294967295)::text",
-    )
-    .bind(number)
-    .execute(&mut connection)
-    .await
-    .map_err(failure)?;
-    connection.close().await.map_err(failure)
+impl Open {
+    async fn take_back(&mut self, writes: HandlerWrites) -> Result<(), Breach> {
+        match writes {
+            HandlerWrites::Keep => {
+                self.transaction.run(&lending::keep()).await.map_err(Breach::of)?;
+            }
+            HandlerWrites::Undo => self.undo().await?,
+        }
+        self.is_taken_back = true;
+        Ok(())
+    }
+
+    /// A driver may first report the errors of statements that the handler dropped, one for each
+    /// call, and send nothing meanwhile.
+    async fn undo(&mut self) -> Result<(), Breach> {
+        let mut late_errors = 0;
+        loop {
+            match self.transaction.run(&lending::undo()).await.map_err(Breach::of) {
+                Err(Breach::Other(error))
+                    if error.is_from_server() && late_errors < MAX_LATE_ERRORS =>
+                {
+                    late_errors += 1;
+                }
+                result => return result,
+            }
+        }
+    }
+
+    async fn settle(
+        &mut self,
+        id: &RecordId,
+        expected: Version,
+        record: &Write,
+    ) -> Result<(), DriverError> {
+        let arguments = write_arguments(id, record, [signed(expected)]);
+        if self.transaction.query(&self.store.0.statements.settle, &arguments).await?.is_empty() {
+            return Err(DriverError::new("the record has changed hands", None));
+        }
+        Ok(())
+    }
+
+    /// If the handler committed, its writes stand, and so does the claim, which can be settled.
+    async fn settle_committed(&mut self, id: &RecordId, claim: Version, record: &Write) -> bool {
+        let arguments = write_arguments(id, record, [signed(claim), self.tag.number()]);
+        let sql = &self.store.0.statements.settle_committed;
+        self.holds == Holds::Claim
+            && self.transaction.query(sql, &arguments).await.is_ok_and(|rows| !rows.is_empty())
+    }
+
+    async fn roll_back(mut self) -> Result<(), TransactionError> {
+        let (store, tag) = (self.store.clone(), self.tag);
+        let undone = match self.is_taken_back {
+            true => Ok(Ok(())),
+            false => timeout(ROLLBACK_GRACE, self.undo()).await,
+        };
+        match undone {
+            Ok(Ok(())) => {
+                if let Ok(Ok(())) = timeout(ROLLBACK_GRACE, self.release()).await {
+                    return Ok(());
+                }
+            }
+            Ok(Err(Breach::Ended)) => return Err(TransactionError::Escaped),
+            Ok(Err(Breach::SavepointLost(_))) => return self.judge_lost_savepoint().await,
+            Ok(Err(Breach::Other(_))) | Err(_) => drop(self),
+        }
+        if let Err(error) = terminate(&store, tag).await {
+            error.warn("an abandoned transaction may hold its key until its statement ends");
+        }
+        Ok(())
+    }
+
+    /// Rolls back, and gives the connection to the pool unless it leads to a demoted primary. A claim
+    /// would have shown that.
+    async fn release(mut self) -> Result<(), DriverError> {
+        if self.holds == Holds::Nothing {
+            let read_only = self.transaction.query(lending::IS_READ_ONLY, &[]).await;
+            if read_only.is_ok_and(|rows| !rows.is_empty()) {
+                return Ok(());
+            }
+        }
+        self.transaction.rollback().await
+    }
+
+    /// The handler has escaped only if its session lives on without the transaction that was lent.
+    async fn judge_lost_savepoint(mut self) -> Result<(), TransactionError> {
+        if let Ok(true) = terminate(&self.store, self.tag).await {
+            return Ok(());
+        }
+        match timeout(ROLLBACK_GRACE, self.undo()).await {
+            Ok(Err(Breach::Other(_))) => Ok(()),
+            _ => Err(TransactionError::Escaped),
+        }
+    }
 }
 
-/// Whether there is no transaction, or another one than the claim's.
-fn lacks_savepoint(error: &sqlx::Error) -> bool {
-    matches!(rejection(error), Some("25P01" | "3B001"))
-}
-
-/// Whether an error in reply to COMMIT may come from a pooler that lost the server, or from a fault
-/// after the commit: a connection, operator, system or internal error, or "completion unknown".
-fn leaves_commit_in_doubt(code: &str) -> bool {
-    ["08", "57", "58", "XX", "40003"].iter().any(|class| code.starts_with(class))
+async fn terminate(store: &DriverStore, tag: Tag) -> Result<bool, StoreError> {
+    timeout(TERMINATE_TIMEOUT, store.terminate(tag)).await.map_err(StoreError::unavailable)?
 }

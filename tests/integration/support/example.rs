@@ -27,6 +27,7 @@ const FEATURES: &[(&str, bool)] = &[
     ("grpc", cfg!(feature = "grpc")),
     ("metrics", cfg!(feature = "metrics")),
     ("postgres", cfg!(feature = "postgres")),
+    ("postgres-core", cfg!(feature = "postgres-core")),
     ("redis", cfg!(feature = "redis")),
     ("reqwest-0-13", cfg!(feature = "reqwest-0-13")),
     ("sqlite", cfg!(feature = "sqlite")),

@@ -5,6 +5,9 @@ mod escapes;
 mod jobs;
 mod races;
 mod rollbacks;
+mod savepoints;
+mod sessions;
+mod steps;
 
 use axum::{extract::Request, response::IntoResponse};
 use sqlx::{PgPool, postgres::PgPoolOptions};

@@ -1,0 +1,152 @@
+//! Connections to the file, and its one write lock.
+
+use std::{
+    ops::{Deref, DerefMut},
+    sync::Arc,
+    time::Duration,
+};
+
+use sqlx::{SqlSafeStr as _, Sqlite, SqliteConnection, SqlitePool, pool::PoolConnection};
+use sqlx_core::transaction::TransactionManager as _;
+use tokio::{
+    sync::{Mutex, OnceCell, OwnedMutexGuard},
+    time::{Instant, sleep},
+};
+
+use crate::store::StoreError;
+
+/// Counts a connection's nested transactions. Unlike `sqlx::Transaction`, it borrows nothing.
+type Levels = <Sqlite as sqlx::Database>::TransactionManager;
+
+/// How long a statement is tried again while another process has the file locked.
+const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+
+/// How long the store waits for the application's pool before it turns to its reserve.
+const POOL_PATIENCE: Duration = Duration::from_millis(50);
+
+// Primary result codes.
+const BUSY: i32 = 5;
+const IO_ERROR: i32 = 10;
+const FULL: i32 = 13;
+
+/// Awaits a statement, again and again while the file is locked.
+macro_rules! patiently {
+    ($statement:expr) => {{
+        let started = tokio::time::Instant::now();
+        loop {
+            match $statement.await {
+                Err(error) if $crate::store::sqlite::file::should_retry(&error, started) => {}
+                result => break result,
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
+    }};
+}
+pub(super) use patiently;
+
+pub(super) fn should_retry(error: &sqlx::Error, started: Instant) -> bool {
+    primary_code(error) == Some(BUSY) && started.elapsed() < LOCK_PATIENCE
+}
+
+pub(super) fn failure(error: sqlx::Error) -> StoreError {
+    match primary_code(&error) {
+        Some(FULL) => StoreError::full(error),
+        _ => StoreError::unavailable(error),
+    }
+}
+
+/// Whether SQLite turned the statement down. After a failed write to disk, a commit may still be there.
+pub(super) fn is_refusal(error: &sqlx::Error) -> bool {
+    primary_code(error).is_some_and(|code| code != IO_ERROR)
+}
+
+fn primary_code(error: &sqlx::Error) -> Option<i32> {
+    Some(error.as_database_error()?.code()?.parse::<i32>().ok()? & 0xff)
+}
+
+/// Whether the connection's database is a file, which other connections can open too.
+pub(super) async fn is_on_disk(pool: &SqlitePool) -> sqlx::Result<bool> {
+    const HAS_FILE: &str = "SELECT file != '' FROM pragma_database_list WHERE name = 'main'";
+    patiently!(sqlx::query_scalar(HAS_FILE).fetch_one(pool))
+}
+
+pub(super) struct File {
+    pub(super) pool: SqlitePool,
+    /// Connections like the pool's, for when the application has all of those. A database in memory
+    /// can have none.
+    reserve: OnceCell<Option<SqlitePool>>,
+    /// SQLite has one writer at a time and no queue. This one is first come, first served.
+    writer: Arc<Mutex<()>>,
+}
+
+impl File {
+    pub(super) fn new(pool: SqlitePool) -> Self {
+        Self { pool, reserve: OnceCell::new(), writer: Arc::default() }
+    }
+
+    pub(super) async fn connection(&self) -> sqlx::Result<PoolConnection<Sqlite>> {
+        let reserved = async {
+            sleep(POOL_PATIENCE).await;
+            let reserve = self.reserve.get_or_try_init(|| self.open_reserve()).await.ok()?;
+            reserve.as_ref()?.acquire().await.ok()
+        };
+        tokio::select! {
+            biased;
+            connection = self.pool.acquire() => connection,
+            Some(connection) = reserved => Ok(connection),
+        }
+    }
+
+    async fn open_reserve(&self) -> sqlx::Result<Option<SqlitePool>> {
+        // One for the writer, and one for each reader.
+        let options = self.pool.options().clone().min_connections(0).max_connections(3);
+        let reserve = options.connect_lazy_with((*self.pool.connect_options()).clone());
+        Ok(is_on_disk(&reserve).await?.then_some(reserve))
+    }
+
+    /// Waits for the write lock, and begins a transaction that has it.
+    pub(super) async fn lock(&self) -> sqlx::Result<Locked> {
+        let turn = self.writer.clone().lock_owned().await;
+        let mut locked = Locked { connection: self.connection().await?, _turn: turn };
+        patiently!(Levels::begin(&mut locked, Some("BEGIN IMMEDIATE".into_sql_str())))?;
+        Ok(locked)
+    }
+}
+
+/// A transaction with the write lock. Dropping it rolls it back.
+pub(super) struct Locked {
+    pub(super) connection: PoolConnection<Sqlite>,
+    _turn: OwnedMutexGuard<()>,
+}
+
+impl Locked {
+    /// Without WAL, a commit waits for readers.
+    pub(super) async fn commit(&mut self) -> sqlx::Result<()> {
+        while Levels::get_transaction_depth(self) > 0 {
+            patiently!(Levels::commit(self))?;
+        }
+        Ok(())
+    }
+}
+
+impl Deref for Locked {
+    type Target = SqliteConnection;
+
+    fn deref(&self) -> &SqliteConnection {
+        &self.connection
+    }
+}
+
+impl DerefMut for Locked {
+    fn deref_mut(&mut self) -> &mut SqliteConnection {
+        &mut self.connection
+    }
+}
+
+impl Drop for Locked {
+    fn drop(&mut self) {
+        if Levels::get_transaction_depth(self) > 0 {
+            Levels::start_rollback(self);
+        }
+    }
+}
