@@ -37,12 +37,21 @@ const TOLERANCE: Duration = Duration::from_mins(5);
 struct Sender(&'static str);
 
 #[derive(Deserialize)]
-#[serde(tag = "type", content = "data")]
+#[serde(tag = "type")]
 enum Event {
     #[serde(rename = "payment.succeeded")]
-    Paid { order: String, amount: u32 },
+    Paid { data: Payment },
     #[serde(rename = "payment.refunded")]
-    Refunded { order: String, amount: u32 },
+    Refunded { data: Payment },
+    /// Senders add types without notice, and turn off an endpoint that keeps refusing them.
+    #[serde(other)]
+    Other,
+}
+
+#[derive(Deserialize)]
+struct Payment {
+    order: String,
+    amount: u32,
 }
 
 type Balances = Arc<Mutex<BTreeMap<String, i64>>>;
@@ -50,15 +59,16 @@ type Balances = Arc<Mutex<BTreeMap<String, i64>>>;
 async fn receive(State(balances): State<Balances>, Json(event): Json<Event>) -> Response {
     let mut balances = balances.lock().unwrap();
     match event {
-        Event::Paid { order, amount } => *balances.entry(order).or_default() += i64::from(amount),
-        Event::Refunded { order, amount } => match balances.get_mut(&order) {
-            Some(balance) => *balance -= i64::from(amount),
+        Event::Paid { data } => *balances.entry(data.order).or_default() += i64::from(data.amount),
+        Event::Refunded { data } => match balances.get_mut(&data.order) {
+            Some(balance) => *balance -= i64::from(data.amount),
             // Events come in any order. The 503 asks for a redelivery, and the effect lets it run.
             None => {
                 let message = "the payment has not arrived yet";
                 return (StatusCode::SERVICE_UNAVAILABLE, Effect::None, message).into_response();
             }
         },
+        Event::Other => {}
     }
     StatusCode::NO_CONTENT.into_response()
 }

@@ -35,6 +35,8 @@ pub struct Content<'a> {
     pub(super) body: &'a Bytes,
     pub(super) body_digest: Option<[u8; 32]>,
     pub(super) always_json: bool,
+    #[cfg_attr(not(feature = "grpc"), expect(dead_code))]
+    pub(super) must_decode: bool,
     headers: Option<&'a HeaderMap>,
 }
 
@@ -49,6 +51,7 @@ impl<'a> Content<'a> {
             body,
             body_digest: None,
             always_json: false,
+            must_decode: false,
             headers: None,
         }
     }
@@ -77,6 +80,11 @@ impl<'a> Content<'a> {
     /// Sets the authority of the request's URI, which is where HTTP/2 has the host.
     pub(crate) fn authority(self, authority: Option<&'a str>) -> Self {
         Self { authority, ..self }
+    }
+
+    /// Makes it an error that a gRPC message does not decode by the fingerprinter's descriptors.
+    pub(crate) fn must_decode(self) -> Self {
+        Self { must_decode: true, ..self }
     }
 
     /// The method and the path.

@@ -5,7 +5,7 @@ use crate::key::{InvalidName, Part, Problem};
 /// A body that has no fingerprint. The message names the cause.
 ///
 /// Malformed JSON, multipart and protobuf are not errors: they are hashed as bytes, and left for
-/// the handler to refuse.
+/// the handler to refuse. Only the layer refuses a gRPC message that does not fit its descriptors.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum ContentError {

@@ -4,8 +4,6 @@ use std::num::NonZeroU64;
 
 use http::{HeaderName, header::HOST};
 
-#[cfg(feature = "grpc")]
-use super::Descriptors;
 use super::{
     Content, ContentError, Fingerprint, KeyLookupError, Pointer, RawDigest, Selection,
     error::Stop,
@@ -18,9 +16,13 @@ use super::{
     multipart,
     selection::Shadowed,
 };
+#[cfg(feature = "grpc")]
+use super::{Descriptors, protobuf::Reader};
 
 /// The version of the algorithm, which is a stored format.
 const VERSION: u8 = 1;
+
+const DEFAULT_DEPTH: usize = 128;
 
 /// The highest `max_depth`. The parsers recurse, and this many levels fit in a small stack.
 pub(super) const DEPTH_CEILING: usize = 512;
@@ -63,6 +65,7 @@ pub struct Fingerprinter {
     shadowed: Vec<Shadowed>,
     /// Sorted, each once.
     excluded_query: Vec<String>,
+    ignores_multipart_order: bool,
     /// In order of name, each once.
     headers: Vec<HeaderName>,
     max_depth: usize,
@@ -86,8 +89,9 @@ impl Fingerprinter {
             selection: Selection::new(),
             shadowed: Vec::new(),
             excluded_query: Vec::new(),
+            ignores_multipart_order: false,
             headers: Vec::new(),
-            max_depth: 128,
+            max_depth: DEFAULT_DEPTH,
             max_body_size: 4 << 20,
             #[cfg(feature = "grpc")]
             descriptors: None,
@@ -107,6 +111,21 @@ impl Fingerprinter {
             self.headers.insert(place, name);
         }
         self.with_settings_digest()
+    }
+
+    /// Leaves out the query parameter with this name, which is compared once it is decoded.
+    pub fn exclude_query_parameter(mut self, name: impl Into<String>) -> Self {
+        let name = name.into();
+        if let Err(place) = self.excluded_query.binary_search(&name) {
+            self.excluded_query.insert(place, name);
+        }
+        self.with_settings_digest()
+    }
+
+    /// Lets the fields of a `multipart/form-data` body come in any order. Those of one name keep
+    /// theirs.
+    pub fn ignore_multipart_order(self) -> Self {
+        Self { ignores_multipart_order: true, ..self }.with_settings_digest()
     }
 
     /// Sets how many levels JSON and protobuf may nest. The default is 128.
@@ -181,7 +200,11 @@ impl Fingerprinter {
                     hasher.byte(kind::JSON);
                     document.write(hasher);
                 });
-                return Ok(self.unless_malformed(parsed)?.is_some());
+                return match parsed {
+                    Ok(()) => Ok(true),
+                    Err(Stop::Malformed) => Ok(false),
+                    Err(Stop::TooDeep) => Err(ContentError::TooDeep { limit: self.max_depth }),
+                };
             }
             Media::Form => {
                 hasher.byte(kind::FORM);
@@ -190,7 +213,10 @@ impl Fingerprinter {
             Media::Multipart => {
                 let sections = media::boundary(content_type)
                     .and_then(|boundary| multipart::sections(body, &boundary));
-                let Some(sections) = sections else { return Ok(false) };
+                let Some(mut sections) = sections else { return Ok(false) };
+                if self.ignores_multipart_order && media::is_form_data(content_type) {
+                    multipart::sort_fields(&mut sections);
+                }
                 hasher.byte(kind::MULTIPART);
                 hasher.list(sections);
             }
@@ -212,7 +238,7 @@ impl Fingerprinter {
         let mut messages = self.messages(content);
         while let Some(message) = messages.read()? {
             match message {
-                Message::Plain(message) => match self.unless_malformed(by_schema(&message))? {
+                Message::Plain(message) => match by_schema(&message)? {
                     Some(digest) => {
                         hasher.byte(kind::PROTOBUF);
                         hasher.bytes(&digest);
@@ -234,29 +260,38 @@ impl Fingerprinter {
 
     /// Without a schema, no message has a canonical form.
     #[cfg_attr(not(feature = "grpc"), expect(unused_variables))]
-    fn protobuf_hasher(&self, content: &Content<'_>) -> impl Fn(&[u8]) -> Result<[u8; 32], Stop> {
+    fn protobuf_hasher(
+        &self,
+        content: &Content<'_>,
+    ) -> impl Fn(&[u8]) -> Result<Option<[u8; 32]>, ContentError> {
         #[cfg(feature = "grpc")]
-        let input = self.descriptors.as_ref().and_then(|all| all.input(content));
+        let (input, reader) =
+            (self.descriptors.as_ref().and_then(|all| all.input(content)), self.reader(content));
         move |message| {
             #[cfg(feature = "grpc")]
             if let Some(input) = input {
-                return super::protobuf::digest(input, message, self.max_depth);
+                return reader.digest(input, message);
             }
-            Err(Stop::Malformed)
+            Ok(None)
         }
+    }
+
+    #[cfg(feature = "grpc")]
+    fn reader(&self, &Content { must_decode, .. }: &Content<'_>) -> Reader {
+        /// prost decodes a message and 100 levels within it. Whoever has turned that limit off
+        /// raises ours too.
+        const PROST_DEPTH: usize = 101;
+        let ceiling = if must_decode && self.max_depth <= DEFAULT_DEPTH {
+            PROST_DEPTH
+        } else {
+            DEPTH_CEILING
+        };
+        Reader { max_depth: self.max_depth.min(ceiling), must_decode }
     }
 
     fn messages<'a>(&self, content: &Content<'a>) -> Messages<'a> {
         let encoding = content.grpc_encoding(Media::of(content.content_type()));
         Messages::new(content.body, encoding, self.max_body_size)
-    }
-
-    fn unless_malformed<T>(&self, parsed: Result<T, Stop>) -> Result<Option<T>, ContentError> {
-        match parsed {
-            Ok(value) => Ok(Some(value)),
-            Err(Stop::Malformed) => Ok(None),
-            Err(Stop::TooDeep) => Err(ContentError::TooDeep { limit: self.max_depth }),
-        }
     }
 
     fn with_settings_digest(self) -> Self {
@@ -266,6 +301,14 @@ impl Fingerprinter {
         hasher.byte(cfg!(feature = "axum").into());
         self.selection.write_settings(&mut hasher);
         hasher.list(&self.headers);
+        // A setting that is not used writes nothing, so the digests in older records still match.
+        if !self.excluded_query.is_empty() {
+            hasher.byte(b'q');
+            hasher.list(&self.excluded_query);
+        }
+        if self.ignores_multipart_order {
+            hasher.byte(b'm');
+        }
         #[cfg(feature = "grpc")]
         if let Some(descriptors) = &self.descriptors {
             descriptors.write_settings(&mut hasher);

@@ -98,6 +98,10 @@ fn is_utf8(charset: &str) -> bool {
     charset.eq_ignore_ascii_case("utf-8") || charset.eq_ignore_ascii_case("utf8")
 }
 
+pub(super) fn is_form_data(content_type: &[u8]) -> bool {
+    split(content_type).0.eq_ignore_ascii_case(b"multipart/form-data")
+}
+
 pub(super) fn boundary(content_type: &[u8]) -> Option<String> {
     parameter(split(content_type).1, mime::BOUNDARY)
 }

@@ -39,7 +39,9 @@ impl Config {
         head: &'a Parts,
         body: &'a Bytes,
     ) -> Result<Content<'a>, Rejection> {
-        let content = content_of(head, body);
+        // tonic answers `INTERNAL` to a message that it cannot decode, which would leave the key
+        // unknown. The fingerprint's own pass over the message finds that out.
+        let content = content_of(head, body).must_decode();
         Ok(match head.extensions.get() {
             Some(BodyDigest(digest)) => content.body_digest(*digest),
             None => content,
@@ -72,9 +74,24 @@ impl<S: Store> IdempotencyLayer<S> {
     }
 
     /// Makes one more header count as content, such as an API version. By default none does.
+    ///
+    /// With `host`, the authority of an HTTP/2 request counts too.
     #[track_caller]
     pub fn fingerprint_header(self, name: impl AsRef<str>) -> Self {
         let fingerprinter = self.fingerprinter().header(header_name(name.as_ref()));
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// Leaves a query parameter out of the content, such as a count of retries. By default all count.
+    pub fn exclude_query_parameter(self, name: impl Into<String>) -> Self {
+        let fingerprinter = self.fingerprinter().exclude_query_parameter(name);
+        self.with_fingerprinter(fingerprinter)
+    }
+
+    /// Lets the fields of a `multipart/form-data` body come in any order. Those of one name keep
+    /// theirs. By default the order counts, as a handler reads the fields one after another.
+    pub fn ignore_multipart_order(self) -> Self {
+        let fingerprinter = self.fingerprinter().ignore_multipart_order();
         self.with_fingerprinter(fingerprinter)
     }
 
@@ -94,7 +111,7 @@ impl<S: Store> IdempotencyLayer<S> {
     }
 
     /// The schema of the gRPC services inside. With it, the order of fields and of map entries makes
-    /// no difference, and streaming methods are known.
+    /// no difference, a message that does not decode is refused, and streaming methods are known.
     #[cfg(feature = "grpc")]
     pub fn descriptors(self, descriptors: crate::fingerprint::Descriptors) -> Self {
         let fingerprinter = self.fingerprinter().descriptors(descriptors);

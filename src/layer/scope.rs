@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, fmt, sync::Arc};
 
-use http::{HeaderName, request::Parts};
+use http::{HeaderName, header::HOST, request::Parts, uri::Authority};
 
 use crate::{
     key::{InvalidName, Part, Problem},
@@ -55,6 +55,8 @@ impl Scope {
 
     /// From a header. Use this only behind a gateway that sets it, and removes any that a client sent.
     ///
+    /// `host` also reads the authority, which HTTP/2 sends in that header's place.
+    ///
     /// # Panics
     ///
     /// If `name` is not a valid header name.
@@ -91,19 +93,26 @@ impl Scope {
             Source::Extension(get) | Source::Closure(get) => {
                 Cow::Owned(get(head).ok_or(invalid(Problem::Absent))?)
             }
-            Source::Header(name) => {
-                let mut values = head.headers.get_all(name).iter();
-                let value = values.next().ok_or(invalid(Problem::Absent))?;
-                if values.next().is_some() {
-                    return Err(invalid(Problem::Repeated));
-                }
-                let text = str::from_utf8(value.as_bytes().trim_ascii());
-                Cow::Borrowed(text.map_err(|_| invalid(Problem::NotUtf8))?)
-            }
+            Source::Header(name) => Cow::Borrowed(header_text(head, name).map_err(invalid)?),
         };
         Part::Scope.check(&scope)?;
         Ok(scope)
     }
+}
+
+fn header_text<'a>(head: &'a Parts, name: &HeaderName) -> Result<&'a str, Problem> {
+    let authority = head.uri.authority().filter(|_| name == HOST).map(Authority::as_str);
+    let mut values = head.headers.get_all(name).iter();
+    let Some(value) = values.next() else { return authority.ok_or(Problem::Absent) };
+    if values.next().is_some() {
+        return Err(Problem::Repeated);
+    }
+    let text = str::from_utf8(value.as_bytes().trim_ascii()).map_err(|_| Problem::NotUtf8)?;
+    // A gateway may have gone by one of the two, and the handler may go by the other.
+    if authority.is_some_and(|authority| !authority.eq_ignore_ascii_case(text)) {
+        return Err(Problem::Ambiguous);
+    }
+    Ok(text)
 }
 
 impl fmt::Debug for Scope {

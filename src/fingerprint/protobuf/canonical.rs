@@ -3,47 +3,125 @@
 //! Occurrences are only reordered, and only where no decoder can tell. Those of one field, one oneof
 //! or one map key override or extend each other, so they keep their order.
 
-use prost_reflect::prost::encoding::WireType;
-
 use super::{
     schema::{Holds, MessageType},
-    wire::{self, Occurrence, Value},
+    wire::{self, Occurrence, Value, WireType},
 };
-use crate::fingerprint::{error::Stop, hasher::Hasher};
+use crate::fingerprint::{ContentError, hasher::Hasher};
 
 /// Two values that the wire format leaves unused, in place of a key's wire type.
 const NESTED: u8 = 6;
 const EXCLUDED: u8 = 7;
 
-pub(in crate::fingerprint) fn digest(
-    of: MessageType<'_>,
-    message: &[u8],
-    max_depth: usize,
-) -> Result<[u8; 32], Stop> {
-    let mut hasher = Hasher::new();
-    write_message(&mut hasher, of, message, max_depth)?;
-    Ok(hasher.finish())
+/// How messages are read.
+#[derive(Clone, Copy)]
+pub(in crate::fingerprint) struct Reader {
+    pub(in crate::fingerprint) max_depth: usize,
+    /// Whether a message that a server could not decode is an error. Otherwise it has no digest, or
+    /// has one although a string is not UTF-8 or an excluded field is malformed.
+    pub(in crate::fingerprint) must_decode: bool,
 }
 
-fn write_message(
-    hasher: &mut Hasher,
-    of: MessageType<'_>,
-    message: &[u8],
-    levels: usize,
-) -> Result<(), Stop> {
-    let levels = levels.checked_sub(1).ok_or(Stop::TooDeep)?;
-    for place in sorted_places(of, message).ok_or(Stop::Malformed)? {
-        let occurrence = place.read(message).ok_or(Stop::Malformed)?;
-        match nested(of, occurrence) {
-            Some((inner, bytes)) => {
-                write_key(hasher, occurrence.number, NESTED);
-                write_message(hasher, inner, bytes, levels)?;
+/// Why a message has no canonical form.
+enum Flaw<'s> {
+    TooDeep,
+    Malformed(MessageType<'s>),
+    /// The field's number, and what is wrong with it.
+    InField(MessageType<'s>, u32, &'static str),
+}
+
+impl Reader {
+    /// `None` if the message does not fit its type.
+    pub(in crate::fingerprint) fn digest(
+        self,
+        of: MessageType<'_>,
+        message: &[u8],
+    ) -> Result<Option<[u8; 32]>, ContentError> {
+        let mut hasher = Hasher::new();
+        let cause = match self.write_message(&mut hasher, of, message, self.max_depth) {
+            Ok(()) => return Ok(Some(hasher.finish())),
+            Err(Flaw::TooDeep) => return Err(ContentError::TooDeep { limit: self.max_depth }),
+            Err(_) if !self.must_decode => return Ok(None),
+            Err(Flaw::Malformed(of)) => format!("a {} is cut off or malformed", of.full_name()),
+            Err(Flaw::InField(of, number, flaw)) => {
+                let name = of.field(number).map_or(number.to_string(), |field| field.name.clone());
+                format!("the field {}.{name} {flaw}", of.full_name())
             }
-            None => write_flat(hasher, of, occurrence).ok_or(Stop::Malformed)?,
-        }
+        };
+        let cause = format!("the gRPC message cannot be decoded: {cause}");
+        Err(ContentError::Unreadable { cause })
     }
-    hasher.byte(0);
-    Ok(())
+
+    fn write_message<'s>(
+        self,
+        hasher: &mut Hasher,
+        of: MessageType<'s>,
+        message: &[u8],
+        levels: usize,
+    ) -> Result<(), Flaw<'s>> {
+        let levels = levels.checked_sub(1).ok_or(Flaw::TooDeep)?;
+        for place in sorted_places(of, message).ok_or(Flaw::Malformed(of))? {
+            let occurrence = place.read(message).ok_or(Flaw::Malformed(of))?;
+            let Some(field) = of.field(occurrence.number).filter(|field| field.excluded) else {
+                self.write_occurrence(hasher, of, occurrence, levels)?;
+                continue;
+            };
+            // Setting it clears the rest of its oneof.
+            if field.oneof.is_some() {
+                write_key(hasher, field.number, EXCLUDED);
+            }
+            if self.must_decode {
+                self.check_occurrence(of, occurrence, levels)?;
+            }
+        }
+        hasher.byte(0);
+        Ok(())
+    }
+
+    /// Never inlined, so that only the levels that need it have a second hasher on their stack.
+    #[inline(never)]
+    fn check_occurrence<'s>(
+        self,
+        of: MessageType<'s>,
+        occurrence: Occurrence<'_>,
+        levels: usize,
+    ) -> Result<(), Flaw<'s>> {
+        self.write_occurrence(&mut Hasher::new(), of, occurrence, levels)
+    }
+
+    fn write_occurrence<'s>(
+        self,
+        hasher: &mut Hasher,
+        of: MessageType<'s>,
+        occurrence: Occurrence<'_>,
+        levels: usize,
+    ) -> Result<(), Flaw<'s>> {
+        if let Some((inner, bytes)) = nested(of, occurrence) {
+            write_key(hasher, occurrence.number, NESTED);
+            return self.write_message(hasher, inner, bytes, levels);
+        }
+        let flaw = match write_flat(hasher, of, occurrence) {
+            None => Some("does not hold its declared type"),
+            Some(()) if self.must_decode => flaw_in_bytes(of, occurrence, levels),
+            Some(()) => None,
+        };
+        flaw.map_or(Ok(()), |flaw| Err(Flaw::InField(of, occurrence.number, flaw)))
+    }
+}
+
+/// What a decoder would refuse in bytes that the canonical form takes as they are.
+fn flaw_in_bytes(
+    of: MessageType<'_>,
+    Occurrence { number, wire_type, value }: Occurrence<'_>,
+    levels: usize,
+) -> Option<&'static str> {
+    let Value::Bytes(mut bytes) = value else { return None };
+    if wire_type == WireType::StartGroup {
+        let is_matched = wire::matched_group(&mut bytes, number, levels).is_some();
+        return (!is_matched).then_some("is a group that is closed wrongly or nested too deeply");
+    }
+    (of.field(number)?.holds == Holds::Text && str::from_utf8(bytes).is_err())
+        .then_some("is not valid UTF-8")
 }
 
 /// Where an occurrence is, kept small because a message may have one for every two bytes.
@@ -98,26 +176,20 @@ fn map_key<'a>(of: MessageType<'_>, entry: Value<'a>) -> Option<(u64, &'a [u8])>
     Some(key)
 }
 
-/// The message that an occurrence holds, if it holds one that counts.
+/// The message that an occurrence holds, if it holds one.
 fn nested<'s, 'a>(
     of: MessageType<'s>,
     occurrence: Occurrence<'a>,
 ) -> Option<(MessageType<'s>, &'a [u8])> {
     let field = of.field(occurrence.number)?;
     let Value::Bytes(bytes) = occurrence.value else { return None };
-    (!field.excluded && field.wire_type == occurrence.wire_type)
-        .then_some((of.inside(field)?, bytes))
+    (field.wire_type == occurrence.wire_type).then_some((of.inside(field)?, bytes))
 }
 
 /// `None` if the occurrence does not fit its field.
 fn write_flat(hasher: &mut Hasher, of: MessageType<'_>, occurrence: Occurrence<'_>) -> Option<()> {
     let Occurrence { number, wire_type, value } = occurrence;
     match of.field(number) {
-        // Setting it clears the rest of its oneof.
-        Some(field) if field.excluded && field.oneof.is_some() => {
-            write_key(hasher, number, EXCLUDED);
-        }
-        Some(field) if field.excluded => {}
         Some(field) if field.wire_type != wire_type => {
             let packable =
                 field.repeated && matches!(field.holds, Holds::Bool | Holds::Narrow | Holds::Wide);

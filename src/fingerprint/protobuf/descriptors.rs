@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use prost_reflect::DescriptorPool;
+use prost_reflect::{DescriptorPool, prost::Message, prost_types::FileDescriptorSet};
 
 use super::{
     key,
@@ -39,8 +39,10 @@ impl Descriptors {
     ///
     /// # Errors
     ///
-    /// If the bytes are not a descriptor set, or the set lacks an import or declares no method.
+    /// If the bytes are not a descriptor set, or the set lacks an import, declares no method or has
+    /// a file that is neither proto2 nor proto3.
     pub fn decode(file_descriptor_set: &[u8]) -> Result<Self, InvalidDescriptors> {
+        check_syntax(file_descriptor_set)?;
         let pool = DescriptorPool::decode(file_descriptor_set)
             .map_err(|error| InvalidDescriptors(Flaw::Undecodable(error)))?;
         let schema = Schema::new(&pool);
@@ -113,6 +115,18 @@ impl Descriptors {
     }
 }
 
+/// prost-reflect panics while it reports a syntax that it does not know, such as an edition. Bytes
+/// that are no descriptor set are left for it to report.
+fn check_syntax(file_descriptor_set: &[u8]) -> Result<(), InvalidDescriptors> {
+    for file in FileDescriptorSet::decode(file_descriptor_set).unwrap_or_default().file {
+        if !matches!(file.syntax.as_deref(), None | Some("proto2" | "proto3")) {
+            let (file, syntax) = (file.name().to_owned(), file.syntax().to_owned());
+            return Err(InvalidDescriptors(Flaw::Syntax { file, syntax }));
+        }
+    }
+    Ok(())
+}
+
 impl fmt::Debug for Descriptors {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Descriptors")
@@ -131,6 +145,8 @@ pub struct InvalidDescriptors(Flaw);
 enum Flaw {
     #[error("the descriptor set cannot be read: {0}")]
     Undecodable(prost_reflect::DescriptorError),
+    #[error("the file {file:?} has the syntax {syntax:?}, and only proto2 and proto3 can be read")]
+    Syntax { file: String, syntax: String },
     #[error("the descriptor set declares no service with a method")]
     NoMethod,
     #[error("no request has a field {0:?}; give its full name, as in \"package.Message.field\"")]

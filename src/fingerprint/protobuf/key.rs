@@ -40,8 +40,7 @@ pub(in crate::fingerprint) fn key(
         };
         search(&message, &fields, &mut found)?;
     }
-    let has_presence = fields.last().is_some_and(|field| field.has_presence);
-    let key = found.filter(|key| has_presence || !key.is_empty());
+    let key = found.filter(|key| !key.is_empty());
     Ok(key.map(String::from_utf8).transpose().map_err(|_| Problem::NotUtf8)?)
 }
 

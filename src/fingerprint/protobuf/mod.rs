@@ -10,4 +10,4 @@ mod schema;
 mod wire;
 
 pub use self::descriptors::{Descriptors, InvalidDescriptors};
-pub(super) use self::{canonical::digest, key::key};
+pub(super) use self::{canonical::Reader, key::key};

@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use prost_reflect::{
-    DescriptorPool, FieldDescriptor, Kind, MessageDescriptor, prost::encoding::WireType,
-};
+use prost_reflect::{DescriptorPool, FieldDescriptor, Kind, MessageDescriptor};
 
+use super::wire::WireType;
 use crate::fingerprint::hasher::Hasher;
 
 #[derive(Clone)]
@@ -42,8 +41,6 @@ pub(super) struct Field {
     pub(super) repeated: bool,
     /// The lowest number in its oneof, if it shares one with other fields.
     pub(super) oneof: Option<u32>,
-    /// Whether an empty value differs from none.
-    pub(super) has_presence: bool,
     pub(super) excluded: bool,
 }
 
@@ -137,7 +134,14 @@ impl Field {
         Self {
             name: field.name().to_owned(),
             number: field.number(),
-            wire_type: if field.is_group() { WireType::StartGroup } else { kind.wire_type() },
+            wire_type: match kind {
+                _ if field.is_group() => WireType::StartGroup,
+                Kind::Double | Kind::Fixed64 | Kind::Sfixed64 => WireType::SixtyFourBit,
+                Kind::Float | Kind::Fixed32 | Kind::Sfixed32 => WireType::ThirtyTwoBit,
+                Kind::String | Kind::Bytes | Kind::Message(_) => WireType::LengthDelimited,
+                Kind::Int32 | Kind::Uint32 | Kind::Sint32 | Kind::Enum(_) => WireType::Varint,
+                Kind::Int64 | Kind::Uint64 | Kind::Sint64 | Kind::Bool => WireType::Varint,
+            },
             holds: match kind {
                 Kind::Bool => Holds::Bool,
                 Kind::Int32 | Kind::Uint32 | Kind::Sint32 | Kind::Enum(_) => Holds::Narrow,
@@ -148,7 +152,6 @@ impl Field {
             },
             repeated: field.is_list() || field.is_map(),
             oneof: oneof.and_then(|oneof| oneof.fields().map(|field| field.number()).min()),
-            has_presence: field.supports_presence(),
             excluded: false,
         }
     }
@@ -168,6 +171,10 @@ impl<'a> MessageType<'a> {
     pub(super) fn inside(self, field: &Field) -> Option<Self> {
         let Holds::Message(index) = field.holds else { return None };
         Some(self.schema.message(index))
+    }
+
+    pub(super) fn full_name(self) -> &'a str {
+        &self.message.full_name
     }
 
     pub(super) fn is_map_entry(self) -> bool {

@@ -3,6 +3,7 @@
 mod endpoint;
 mod form;
 mod grpc;
+mod interpretation;
 mod json;
 mod json_key;
 mod json_properties;

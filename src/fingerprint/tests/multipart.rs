@@ -54,3 +54,36 @@ fn a_malformed_body_is_hashed_as_bytes() {
         assert_eq!(of(template, "b"), specified(b'b', body(template, "b")), "{template}");
     }
 }
+
+/// A body whose fields have these dispositions, under the setting that sorts them.
+fn unordered(subtype: &str, dispositions: &[&str]) -> Fingerprint {
+    let part = |disposition| format!("@|content-disposition: form-data; {disposition}||x|");
+    let body = body(&(dispositions.iter().map(part).collect::<String>() + "@--"), "b");
+    let content_type = format!("multipart/{subtype}; boundary=b");
+    post(&Fingerprinter::new().ignore_multipart_order(), &[("content-type", &content_type)], body)
+        .unwrap()
+}
+
+#[test]
+fn fields_change_places_only_if_their_names_are_plainly_independent() {
+    for (a, b, may_swap) in [
+        (r#"name="a""#, "Name=b", true),
+        (r#"name="é"; filename="""#, r#"filename="a;b"; name="b""#, true),
+        (r#"name="m[a]""#, r#"name="m[b]""#, true),
+        (r#"name="a"; filename="1""#, "name=a; filename=2", false),
+        (r#"name="m[][a]""#, r#"name="m[][b]""#, false),
+        (r#"name="a""#, r#"name="\a""#, false),
+        (r#"name="a""#, r#"name="%61""#, false),
+        (r#"name="a""#, r#"name="=?utf-8?B?YQ==?=""#, false),
+        (r#"name="a""#, "name=b; name*=utf-8''a", false),
+        (r#"name="a""#, "name=b|Content-Disposition: form-data; name=a", false),
+        (r#"name="a""#, "filename=b", false),
+    ] {
+        let swapped = unordered("form-data", &[b, a]);
+        assert_eq!(unordered("form-data", &[a, b]) == swapped, may_swap, "{a} and {b}");
+    }
+    assert_ne!(
+        unordered("mixed", &["name=a", "name=b"]),
+        unordered("mixed", &["name=b", "name=a"])
+    );
+}

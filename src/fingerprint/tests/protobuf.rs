@@ -247,7 +247,7 @@ fn the_key_is_read_from_a_field() {
         ("id", "1200", Ok(None)),
         ("id", "1314", Ok(None)),
         ("other", "120161", Ok(None)),
-        ("maybe", "6200", Ok(Some(""))),
+        ("maybe", "6200", Ok(None)),
         ("id", "120161 120162", Err(Problem::Ambiguous)),
         ("id", "120161 1200", Err(Problem::Ambiguous)),
         ("id", "1201ff", Err(Problem::NotUtf8)),

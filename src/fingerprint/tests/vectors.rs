@@ -82,3 +82,28 @@ fn settings() {
     let expected = if cfg!(feature = "axum") { 0xdf04_9669 } else { 0xb9ab_18bb };
     assert_eq!(fingerprinter.settings(), expected);
 }
+
+#[test]
+fn settings_that_make_more_requests_match() {
+    let fingerprinter = Fingerprinter::new().ignore_multipart_order().exclude_query_parameter("n");
+    let expected = if cfg!(feature = "axum") { 0xa5ad_435b } else { 0x909b_8a3f };
+    assert_eq!(fingerprinter.settings(), expected);
+}
+
+#[test]
+fn interpretations() {
+    use super::interpretation::of;
+
+    assert_eq!(of("application/merge-patch+json", "{}"), 0x5065_68ba_25b1_2a3b);
+    assert_eq!(of("Text/CSV; Header=Present; charset=Latin1", "a"), 0x24c7_db12_c093_8042);
+    assert_eq!(of(FORM, "a[][n]=1&b=2&a[][m]=3&a[][n]=4"), 0x6629_4071_7a38_4db3);
+
+    let selection = Selection::new().covers(["/meta/order"]).unwrap().excludes(["/meta/*"]);
+    let fingerprinter =
+        Fingerprinter::new().selection(selection.unwrap()).header(http::header::HOST);
+    let body = Bytes::from(r#"{"meta":{"order":17}}"#);
+    let headers = headers(&[("content-type", "application/x+json")]);
+    let content = Content::new("POST", "/", &body).query("a[b]=1&a=2").headers(&headers);
+    let with_every_fact = fingerprinter.interpretation(content.authority(Some("Shop.example")));
+    assert_eq!(with_every_fact.get(), 0x04e7_8881_eb99_a0f1);
+}

@@ -137,6 +137,12 @@ impl KeySource {
         self.0.iter().map(|source| &source.place)
     }
 
+    /// The name of each place that is a header, and `None` for each other place.
+    #[allow(dead_code, reason = "only the OpenAPI features read it")]
+    pub(super) fn headers(&self) -> impl Iterator<Item = Option<&HeaderName>> {
+        self.places().map(|place| if let Place::Header(name) = place { Some(name) } else { None })
+    }
+
     pub(super) fn find_in_head(&self, head: &Parts) -> Result<Option<Key>, InvalidName> {
         let mut found = None;
         for source in &self.0 {

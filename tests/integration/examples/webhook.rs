@@ -66,6 +66,17 @@ async fn a_delivery_that_failed_without_effect_runs_when_it_is_redelivered() {
 }
 
 #[tokio::test]
+async fn an_event_of_an_unknown_type_is_accepted_and_a_broken_known_one_is_not() {
+    let server = start().await;
+    for event in [r#"{"type":"payout.created","data":{"id":7}}"#, r#"{"type":"ping"}"#] {
+        assert_eq!(gist(&server, delivery(event, 0, event)).await, "204 ran");
+    }
+    let broken = r#"{"type":"payment.succeeded","data":{"order":"o"}}"#;
+    assert_eq!(gist(&server, delivery("m", 0, broken)).await, "422 ran");
+    assert_eq!(balances(&server).await, json!({}));
+}
+
+#[tokio::test]
 async fn a_badly_signed_delivery_neither_takes_an_id_nor_gets_a_replay() {
     let server = start().await;
     for genuine in ["204 ran", "204 replay"] {
