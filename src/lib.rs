@@ -117,6 +117,8 @@ mod manual {
     #[cfg(feature = "axum")]
     #[doc = include_str!("../docs/outcomes.md")]
     mod outcomes {}
+    #[doc = include_str!("../docs/recipes.md")]
+    mod recipes {}
     #[doc = include_str!("../docs/reconciling.md")]
     mod reconciling {}
     #[doc = include_str!("../docs/fingerprints.md")]

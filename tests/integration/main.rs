@@ -14,6 +14,7 @@ mod observability;
 mod operators;
 #[cfg(all(unix, feature = "admin", feature = "postgres", feature = "redis", feature = "sqlite"))]
 mod processes;
+mod recipes;
 mod reconciling;
 mod servers;
 mod simulation;
