@@ -1,4 +1,5 @@
-//! Checks that gzip makes no difference, and that messages with one fingerprint decode alike.
+//! Checks that gzip makes no difference, that messages with one fingerprint decode alike, and
+//! that the layer runs no message that does not decode.
 
 #![no_main]
 
@@ -12,7 +13,7 @@ use prost_reflect::{
     prost_types::FileDescriptorSet,
 };
 use tower_idempotency::fingerprint::{ContentError, Descriptors, Fingerprint, Fingerprinter};
-use tower_idempotency_fuzz::fingerprint;
+use tower_idempotency_fuzz::{block_on, fingerprint, keyed, layer, send};
 
 const SCHEMA: &str = "
     syntax = 'proto3';
@@ -31,13 +32,14 @@ const SCHEMA: &str = "
     service S { rpc M(.p.M) returns (.p.M); }
 ";
 
-static SETUP: LazyLock<(Fingerprinter, MessageDescriptor)> = LazyLock::new(|| {
+static SETUP: LazyLock<(Fingerprinter, MessageDescriptor, Descriptors)> = LazyLock::new(|| {
     let file = vec![protox_parse::parse("p.proto", SCHEMA).unwrap()];
     let set = FileDescriptorSet { file }.encode_to_vec();
     let descriptors = Descriptors::decode(&set).unwrap();
     (
-        Fingerprinter::new().descriptors(descriptors).max_depth(16).max_body_size(1 << 16),
+        Fingerprinter::new().descriptors(descriptors.clone()).max_depth(16).max_body_size(1 << 16),
         DescriptorPool::decode(&set[..]).unwrap().get_message_by_name("p.M").unwrap(),
+        descriptors.exclude("p.M.right").unwrap(),
     )
 });
 
@@ -53,6 +55,8 @@ fuzz_target!(|data: &[u8]| {
         assert_eq!(of_body(&frame(1, &gzip.finish().unwrap())), of_body(&frame(0, data)));
     }
 
+    runs_only_if_it_decodes(data);
+
     let (a, b) = data.split_at(usize::from(*cut).min(data.len()));
     let (ab, ba) = (data.to_vec(), [b, a].concat());
     decode_alike_if_equal(&ab, &ba);
@@ -60,6 +64,18 @@ fuzz_target!(|data: &[u8]| {
     // Occurrences of a message field are merged.
     decode_alike_if_equal(&[inner(a), inner(&ab)].concat(), &[inner(a), inner(&ba)].concat());
 });
+
+fn runs_only_if_it_decodes(message: &[u8]) {
+    let layer = layer().descriptors(SETUP.2.clone()).max_depth(16);
+    block_on(async {
+        let response = send(&layer, keyed("application/grpc", &frame(0, message))).await;
+        if response.headers().contains_key(tower_idempotency::headers::IDEMPOTENCY_ERROR) {
+            assert_eq!(layer.store().used_bytes(), 0);
+        } else {
+            assert!(DynamicMessage::decode(SETUP.1.clone(), message).is_ok(), "{message:02x?}");
+        }
+    });
+}
 
 fn decode_alike_if_equal(a: &[u8], b: &[u8]) {
     let once = |bytes: &[u8]| DynamicMessage::decode(SETUP.1.clone(), bytes);

@@ -43,12 +43,15 @@ fuzz_target!(|data: &[u8]| {
                 && !text.contains(char::is_control)
         );
         if let Ok(serde_json::Value::Object(members)) = serde_json::from_slice(body) {
-            assert!(members["k"] == text);
+            // `Value` rounds a long integer, so the key is rounded in the same way.
+            let number = serde_json::from_str(text).ok().filter(serde_json::Value::is_number);
+            assert!(members["k"] == text || number.as_ref() == Some(&members["k"]));
         }
 
         let quoted = format!("\"{}\"", text.replace('\\', r"\\").replace('"', r#"\""#));
-        let quoted = HeaderValue::from_bytes(quoted.as_bytes()).unwrap();
-        for spelling in [&first.headers()[headers::IDEMPOTENCY_KEY], &quoted] {
+        let spellings = [format!("{quoted};v=1"), format!("{quoted}, {quoted}"), quoted]
+            .map(|spelling| HeaderValue::from_bytes(spelling.as_bytes()).unwrap());
+        for spelling in spellings.iter().chain([&first.headers()[headers::IDEMPOTENCY_KEY]]) {
             let retry = send(layer, request(Some(spelling), body)).await;
             assert!(retry.headers().contains_key(headers::IDEMPOTENT_REPLAYED));
         }

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Request, Response};
 use http_body_util::{BodyExt, Full};
 use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{
-    Attempt, IdempotencyLayer, MemoryStore,
+    Attempt, IdempotencyLayer, MemoryStore, Scope,
     fingerprint::{Content, ContentError, Fingerprint, Fingerprinter},
 };
 
@@ -43,4 +43,15 @@ pub fn fingerprint(
         .collect();
     let body = Bytes::copy_from_slice(body);
     fingerprinter.fingerprint(Content::new("POST", "/p.S/M", &body).headers(&headers))
+}
+
+/// A keyed POST to `/p.S/M`.
+pub fn keyed(content_type: &'static str, body: &[u8]) -> Request<Bytes> {
+    let request = Request::post("/p.S/M").header("idempotency-key", "k");
+    request.header("content-type", content_type).body(Bytes::copy_from_slice(body)).unwrap()
+}
+
+/// A layer with an empty store.
+pub fn layer() -> IdempotencyLayer<MemoryStore> {
+    IdempotencyLayer::new(MemoryStore::new(), Scope::single_tenant())
 }
