@@ -34,10 +34,12 @@ fn should_retry(status: StatusCode, headers: &HeaderMap) -> bool {
     if is(Code::InFlight) {
         return true;
     }
-    if code.is_some() && !PASSING.into_iter().any(is) && !headers.contains_key(RETRY_AFTER) {
+    let is_invited = code.is_some() && headers.contains_key(RETRY_AFTER);
+    if code.is_some() && !PASSING.into_iter().any(is) && !is_invited {
         return false;
     }
-    let may_pass = status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
+    let may_pass =
+        is_invited || status == StatusCode::TOO_MANY_REQUESTS || status.is_server_error();
     match flag(headers, "stripe-should-retry") {
         // Stripe's own answer to a key in flight is a 409.
         Some(true) => may_pass || status == StatusCode::CONFLICT,

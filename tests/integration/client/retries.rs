@@ -28,6 +28,8 @@ async fn what_may_pass_is_retried() {
         "503 | code: STORE_UNAVAILABLE",
         "503 | code: OVERLOADED",
         "500 | code: RECONCILE_REQUIRED | retry-after: 1",
+        "408 | code: BODY_STALLED | retry-after: 1",
+        "408 | code: BODY_STALLED | retry-after: 1 | stripe-should-retry: true",
         "409 | stripe-should-retry: true",
         "503 | idempotent-replayed: false",
     ] {
