@@ -44,6 +44,7 @@
 //! | `admin` | The operator API as axum routes |
 //! | `client` | A client layer that retries with one key |
 //! | `reqwest-0-13` | That layer as a middleware for reqwest |
+//! | `utoipa-6` | The layer's headers and rejections in an OpenAPI description |
 //! | `metrics` | Counters, histograms and gauges through the `metrics` crate |
 //! | `conformance` | The test suite for a store of your own |
 
@@ -110,6 +111,9 @@ mod manual {
     mod decisions {}
     #[doc = include_str!("../docs/errors.md")]
     mod errors {}
+    #[cfg(feature = "utoipa-6")]
+    #[doc = include_str!("../docs/openapi.md")]
+    mod openapi {}
     #[doc = include_str!("../docs/agentic-commerce.md")]
     mod agentic_commerce {}
     #[doc = include_str!("../docs/layer-order.md")]

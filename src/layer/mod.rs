@@ -13,6 +13,8 @@ mod identity;
 mod intake;
 mod key_source;
 mod keyed;
+#[cfg(feature = "utoipa-6")]
+mod openapi;
 mod protocol;
 mod render;
 mod scope;
@@ -26,6 +28,9 @@ use std::{fmt, sync::Arc};
 
 use tower_layer::Layer;
 
+use self::config::Config;
+#[cfg(feature = "grpc")]
+use self::content::content_of;
 #[cfg(feature = "axum")]
 pub use self::extract::ExtractError;
 pub use self::{
@@ -37,7 +42,6 @@ pub use self::{
     scope::Scope,
     service::Idempotency,
 };
-use self::{config::Config, content::content_of};
 use crate::{engine::Engine, store::Store};
 
 /// Makes the requests of a service safe to retry.

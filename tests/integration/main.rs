@@ -11,6 +11,8 @@ mod grpc;
 mod jobs;
 mod layer;
 mod observability;
+#[cfg(feature = "_openapi-tests")]
+mod openapi;
 mod operators;
 #[cfg(all(unix, feature = "admin", feature = "postgres", feature = "redis", feature = "sqlite"))]
 mod processes;
