@@ -11,9 +11,12 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The released commit is built from the history.
+          fetch-depth: 0
       # The oldest supported Rust, so that `rust-version` stays true and new lints fail no build.
       - run: |
           version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
