@@ -96,7 +96,7 @@ async fn visit(node: &Arc<Node>, layer: &IdempotencyLayer<Link>, at: Time) {
 async fn audit(node: &Arc<Node>, layer: &IdempotencyLayer<Link>) {
     let last_arrival = node.observe(|world| world.last_arrival()).await;
     node.sleep_until(last_arrival).await;
-    let is_settled = async || node.observe(|world| world.unsettled().is_empty()).await;
+    let is_settled = async || node.observe(|world| world.database.unsettled().is_empty()).await;
 
     if node.plan.settler == Settler::Sweeps && !is_settled().await {
         while !is_settled().await {

@@ -34,6 +34,8 @@ pub(super) async fn send(
         true => format!(r#"{{"amount":{amount},"to":"x"}}"#),
         false => format!(r#"{{ "to": "\u0078", "amount": {amount}.0 }}"#),
     };
+    let in_transaction = node.below([100]) < node.plan.transactions.into();
+    let layer = &if in_transaction { layer.clone().transactional() } else { layer.clone() };
     node.log(Event::Sent(request));
     let answer = match node.plan.job == Some(key) {
         true => deliver_job(node.clone(), layer, request, body).await,
@@ -70,7 +72,7 @@ async fn post(
 
     let Ok(response) = layer.layer(service).oneshot(message).await else { return Answer::Failed };
     if let Some(rejection) = response.extensions().get::<Rejection>() {
-        return Answer::Rejected(rejection.code());
+        return understand(rejection);
     }
     let is_replay = response.headers().contains_key(IDEMPOTENT_REPLAYED);
     read(&response.into_body().collect().await.unwrap().to_bytes(), is_replay)
@@ -90,8 +92,17 @@ async fn deliver_job(
     };
     match layer.engine().run(Job::json(scope, key, body), work).await {
         Ok(done) => read(done.value().as_bytes(), done.is_replay()),
-        Err(JobError::Rejected(rejection)) => Answer::Rejected(rejection.code()),
+        Err(JobError::Rejected(rejection)) => understand(&rejection),
         Err(_) => Answer::Failed,
+    }
+}
+
+/// One code serves for a claim that failed and for a commit that did, so only the words tell.
+fn understand(rejection: &Rejection) -> Answer {
+    match rejection.message() {
+        text if text.starts_with("This request had no effect") => Answer::RolledBack,
+        text if text.starts_with("This request may have run") => Answer::InDoubt,
+        _ => Answer::Rejected(rejection.code()),
     }
 }
 

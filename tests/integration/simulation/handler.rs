@@ -1,6 +1,7 @@
 //! A handler that charges through the provider, and ends in every way that a handler can.
 //!
-//! It is honest: it says that it had no effect only if it sent no charge.
+//! It is honest: it says that it had no effect only if it sent no charge. In a transaction it writes
+//! rows in place of the charge, however it is going to end.
 
 use std::{future::pending, panic::resume_unwind};
 
@@ -10,6 +11,7 @@ use super::{
     history::{Event, Receipt, Request},
     node::{Node, pass},
     plan::{Breach, MS, QUIET_PERIOD},
+    transaction::Connection,
     world::{Charge, Parcel},
 };
 
@@ -35,7 +37,8 @@ enum Script {
 pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> Ending {
     use Script::*;
 
-    node.log(Event::Started(request));
+    let mut transaction = attempt.shared_transaction::<Connection>().ok();
+    node.log(Event::Started(request, transaction.as_ref().map(|it| it.number)));
     if attempt.number() > 1 {
         node.saw("handler: ran after an attempt with no effect");
     }
@@ -74,14 +77,17 @@ pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> 
         true => format!("request {}", request.id),
         false => attempt.derived_key("charge"),
     };
-    if (charges && node.plan.finds_by_note) || matches!(script, RefuseAfterNote) {
+    let needs_note = (charges && node.plan.finds_by_note) || matches!(script, RefuseAfterNote);
+    if let Some(transaction) = &mut transaction {
+        transaction.rows.push(Event::Wrote(request));
+    } else if needs_note {
         if attempt.save_note(&reference).await.is_err() {
             node.saw("handler: could not save its note");
             return disown(Effect::None, 503);
         }
         node.saw("handler: saved a note");
     }
-    if charges {
+    if charges && transaction.is_none() {
         let delay = match node.plan.breach {
             Some(Breach::ChargeOutlastsQuietPeriod) => node.below([4 * QUIET_PERIOD * MS]),
             _ => node.pick([0, 2 * MS, QUIET_PERIOD * MS / 2, QUIET_PERIOD * MS - 1]),
@@ -92,7 +98,12 @@ pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> 
 
     match script {
         Succeed => issue(201),
-        Decline => issue(402),
+        // A job has no status, so any value that it returns would commit its rows.
+        Decline if node.plan.job == Some(request.key) && transaction.is_some() => Err(Broken),
+        Decline => {
+            node.log(Event::Declined(request));
+            issue(402)
+        }
         Refuse => disown(Effect::Refused, 400),
         FailCleanly => disown(Effect::None, 503),
         Fail => Ok((500, None)),

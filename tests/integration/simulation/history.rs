@@ -42,21 +42,32 @@ pub(super) enum Answer {
     /// The handler's own refusal or failure.
     Failed,
     Rejected(Code),
+    /// It ran in a transaction, and the caller was told that it had no effect.
+    RolledBack,
+    /// It ran in a transaction, and the caller was told that it may have committed.
+    InDoubt,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Event {
     Sent(Request),
     Answered(Request, Answer),
-    Started(Request),
+    /// The handler began, under a lease or in the transaction of this number.
+    Started(Request, Option<u32>),
     /// The provider took the money.
     Charged(Request),
+    /// The database committed the handler's rows.
+    Wrote(Request),
+    /// The database ended this transaction without committing it.
+    RolledBack(u32),
     /// The handler said that its attempt had no effect.
     Disowned(Request),
     /// A reconciler or an operator said that the key's latest attempt had no effect.
     Cleared(Key),
     /// A handler, a reconciler or an operator made a response for this request's attempt.
     Issued(Request, Receipt),
+    /// The response that this request's handler is about to issue turns the request down.
+    Declined(Request),
     /// The store applied a write, with or without a response in it.
     Stored(Key, Option<Receipt>),
     /// A write of this response ended in an error or a timeout.
@@ -85,12 +96,16 @@ impl Event {
     pub(super) fn label(self) -> Option<&'static str> {
         Some(match self {
             Self::Sent(_) => "requests",
-            Self::Started(_) => "attempts",
-            Self::Charged(_) => "effects",
+            Self::Started(_, None) => "attempts under a lease",
+            Self::Started(_, Some(_)) => "attempts in a transaction",
+            Self::Charged(_) => "effects: charges",
+            Self::Wrote(_) => "effects: rows",
             Self::Answered(_, Answer::Fresh(_)) => "answer: fresh",
             Self::Answered(_, Answer::Replayed(_)) => "answer: replayed",
             Self::Answered(_, Answer::Failed) => "answer: the handler's failure",
             Self::Answered(_, Answer::Rejected(code)) => code.as_str(),
+            Self::Answered(_, Answer::RolledBack) => "answer: rolled back",
+            Self::Answered(_, Answer::InDoubt) => "answer: the commit is in doubt",
             Self::WriteFailed(_) => "store: a response's write failed",
             Self::Saw(_, label) => label,
             _ => return None,

@@ -11,10 +11,11 @@ use super::{
 pub(super) enum Invariant {
     /// A key has at most one effect, until its response has been kept for the whole retention.
     OneEffect,
-    /// An attempt starts only if someone has said of the one before that it had no effect, and
-    /// none before it had one. So a key whose final write failed is unknown, never free.
+    /// An attempt starts only if the one before was rolled back or someone has said that it had no
+    /// effect, and none before it had one. So a key whose final write failed is unknown, never free.
     NoBlindRerun,
-    /// A final response was stored before any client saw it, unless its own write failed.
+    /// A final response was stored before any client saw it, unless its own write failed
+    /// under a lease.
     StoredBeforeSeen,
     /// Nothing is written over a stored response within its retention.
     ResponseKept,
@@ -24,6 +25,11 @@ pub(super) enum Invariant {
     NoFalseConflict,
     /// A request that is told that it did not run never does.
     RejectedNeverRuns,
+    /// A transaction's rows are committed if its response is a success, and never if its caller got
+    /// a failure or was told that it had no effect.
+    RowsMatchAnswer,
+    /// Transactions alone never leave a key unknown.
+    TransactionsLeaveNoDoubt,
     /// A claim that its owner has given up does not land afterwards, within a tombstone's life.
     NoClaimAfterRelease,
     /// Once the faults end, every node drains and every key gets a final response.
@@ -32,7 +38,11 @@ pub(super) enum Invariant {
 
 /// The invariants that `history` breaks, each with the index of the event that does so.
 pub(super) fn check(plan: &Plan, history: &[(Time, Event)]) -> Vec<(Invariant, usize)> {
-    let mut past = Past { retention: plan.retention.map(|time| time * MS), ..Past::default() };
+    let mut past = Past {
+        retention: plan.retention.map(|time| time * MS),
+        has_leases: plan.transactions < 100,
+        ..Past::default()
+    };
     let mut broken = Vec::new();
     for (index, &(time, event)) in history.iter().enumerate() {
         past.add(time, event, |invariant, holds| {
@@ -50,7 +60,9 @@ pub(super) fn check(plan: &Plan, history: &[(Time, Event)]) -> Vec<(Invariant, u
 #[derive(Default)]
 struct Past {
     retention: Option<Time>,
+    has_leases: bool,
     sent: Vec<Request>,
+    rolled_back: Vec<u32>,
     told_not_run: Vec<Request>,
     attempts: Vec<Attempt>,
     issued: Vec<(Request, Receipt)>,
@@ -63,8 +75,11 @@ struct Past {
 struct Attempt {
     request: Request,
     started_at: Time,
-    has_charged: bool,
+    transaction: Option<u32>,
+    has_effect: bool,
     is_cleared: bool,
+    /// Whether its response, or what its caller was told, says that it had no effect.
+    is_denied: bool,
 }
 
 impl Past {
@@ -72,25 +87,47 @@ impl Past {
         use Invariant::*;
         match event {
             Event::Sent(request) => self.sent.push(request),
-            Event::Started(request) => {
-                let is_safe = |earlier: &Attempt| earlier.is_cleared && !earlier.has_charged;
-                require(NoBlindRerun, self.rivals(request, now).all(is_safe));
+            Event::Started(request, transaction) => {
+                // A handler whose session is already lost can do no harm.
+                let is_cleared = transaction.is_some_and(|it| self.rolled_back.contains(&it));
+                let is_safe = |earlier: &Attempt| earlier.is_cleared && !earlier.has_effect;
+                require(NoBlindRerun, is_cleared || self.rivals(request, now).all(is_safe));
                 require(RejectedNeverRuns, !self.told_not_run.contains(&request));
-                let (has_charged, is_cleared) = (false, false);
-                self.attempts.push(Attempt { request, started_at: now, has_charged, is_cleared });
+                self.attempts.push(Attempt {
+                    request,
+                    started_at: now,
+                    transaction,
+                    has_effect: false,
+                    is_cleared,
+                    is_denied: false,
+                });
             }
-            Event::Charged(request) => {
-                let attempt = self.attempt(request).expect("only attempts charge");
-                attempt.has_charged = true;
+            Event::Charged(request) | Event::Wrote(request) => {
+                let attempt = self.attempt(request).expect("only attempts have effects");
+                require(RowsMatchAnswer, !attempt.is_denied);
+                attempt.has_effect = true;
                 let started_at = attempt.started_at;
-                require(OneEffect, !self.rivals(request, started_at).any(|a| a.has_charged));
+                require(OneEffect, !self.rivals(request, started_at).any(|a| a.has_effect));
             }
             Event::Disowned(request) => {
-                self.attempt(request).expect("only attempts disown").is_cleared = true;
+                let attempt = self.attempt(request).expect("only attempts disown");
+                attempt.is_cleared |= attempt.transaction.is_none();
+            }
+            Event::RolledBack(number) => {
+                self.rolled_back.push(number);
+                let attempts = self.attempts.iter_mut().filter(|a| a.transaction == Some(number));
+                attempts.for_each(|attempt| attempt.is_cleared = true);
+            }
+            Event::Declined(request)
+            | Event::Answered(request, Answer::Failed | Answer::RolledBack) => {
+                if let Some(attempt) = self.attempt(request).filter(|a| a.transaction.is_some()) {
+                    attempt.is_denied = true;
+                    require(RowsMatchAnswer, !attempt.has_effect);
+                }
             }
             Event::Cleared(key) => {
                 let attempts = self.attempts.iter_mut().filter(|a| a.request.key == key);
-                attempts.for_each(|attempt| attempt.is_cleared = true);
+                attempts.for_each(|attempt| attempt.is_cleared |= attempt.transaction.is_none());
             }
             Event::Issued(request, receipt) => self.issued.push((request, receipt)),
             Event::Stored(key, receipt) => {
@@ -104,12 +141,17 @@ impl Past {
                 let is_excused =
                     answer == Answer::Fresh(seen) && self.failed_writes.contains(&seen);
                 require(StoredBeforeSeen, is_stored || is_excused);
-                let is_its_own = |&(origin, receipt): &(Request, Receipt)| {
-                    (receipt, origin.key, origin.amount) == (seen, request.key, request.amount)
-                };
-                require(NoCrossing, self.issued.iter().any(is_its_own));
+                let origin = self.issued.iter().find(|issued| issued.1 == seen).map(|it| it.0);
+                let is_its_own = |it: Request| (it.key, it.amount) == (request.key, request.amount);
+                require(NoCrossing, origin.is_some_and(is_its_own));
+                let attempt = origin.and_then(|origin| self.attempt(origin));
+                if let Some(attempt) = attempt.filter(|a| a.transaction.is_some()) {
+                    require(RowsMatchAnswer, attempt.has_effect != attempt.is_denied);
+                }
             }
-            Event::Answered(_, Answer::Failed | Answer::Rejected(Code::ReconcileRequired)) => {}
+            Event::Answered(_, Answer::Rejected(Code::ReconcileRequired)) => {
+                require(TransactionsLeaveNoDoubt, self.has_leases);
+            }
             Event::Answered(request, Answer::Rejected(code)) => {
                 let differs = |r: &Request| r.key == request.key && r.amount != request.amount;
                 require(NoFalseConflict, code != Code::KeyReused || self.sent.iter().any(differs));
@@ -125,7 +167,7 @@ impl Past {
             Event::Releasing { owner } => self.released.retain(|&other| other != owner),
             Event::Released { owner } => self.released.push(owner),
             Event::Settled => self.is_settled = true,
-            Event::Saw(..) => {}
+            Event::Answered(_, Answer::InDoubt) | Event::Saw(..) => {}
         }
     }
 

@@ -8,14 +8,19 @@ use std::sync::{
 use tokio::sync::oneshot;
 use tower_idempotency::{
     Store, async_trait,
-    store::{Entry, Page, Query, RecordId, StoreError, Version, Write, Written},
+    store::{
+        Entry, Page, Query, RecordId, StoreError, TransactionClaim, TransactionalStore, Version,
+        Write, Written,
+    },
 };
 
 use super::{
+    database::{Call, Put, Role},
     history::{Event, Receipt},
     node::{Node, pass},
     plan::STORE_TIMEOUT,
-    world::{Parcel, Put, Role},
+    transaction::Transaction,
+    world::Parcel,
 };
 
 pub(super) struct Link {
@@ -79,18 +84,23 @@ impl Link {
         fate
     }
 
-    async fn call<T>(
-        &self,
-        parcel: impl Fn(oneshot::Sender<T>) -> Parcel,
-    ) -> Result<T, StoreError> {
+    async fn call<T>(&self, call: impl Fn(oneshot::Sender<T>) -> Call) -> Result<T, StoreError> {
         let (node, fate) = (&self.node, self.fate());
         let send = |delay| {
             let (reply, answer) = oneshot::channel();
-            node.world().send(node.after(delay), parcel(reply));
+            node.world().send(node.after(delay), Parcel::Store(call(reply)));
             answer
         };
         drop(fate.unheard.map(send));
-        let answer = fate.heard.map(send);
+        self.hear(fate.heard.map(send), fate).await
+    }
+
+    async fn hear<T>(
+        &self,
+        answer: Option<oneshot::Receiver<T>>,
+        fate: Fate,
+    ) -> Result<T, StoreError> {
+        let node = &self.node;
         node.risk_mishap();
         pass(fate.returns).await;
         let mut answer = answer.ok_or_else(|| StoreError::unavailable("an injected fault"))?;
@@ -110,12 +120,15 @@ impl Link {
         if let Role::Release { owner } = role {
             self.node.log(Event::Releasing { owner });
         }
-        let written = self.call(|reply| Parcel::Put(put(), reply)).await?;
+        let written = self.call(|reply| Call::Put(put(), reply)).await?;
         unanswered.1 = None;
         // A record that is in the way keeps the claim out too, unless it is about to expire.
-        if let Role::Release { owner } = role
-            && (matches!(written, Written::Applied) || self.node.plan.retention.is_none())
-        {
+        let keeps_claim_out = match written {
+            Written::Applied => true,
+            Written::Locked => false,
+            _ => self.node.plan.retention.is_none(),
+        };
+        if let (Role::Release { owner }, true) = (role, keeps_claim_out) {
             self.node.log(Event::Released { owner });
         }
         Ok(written)
@@ -136,7 +149,7 @@ impl Drop for Unanswered<'_> {
 #[async_trait]
 impl Store for Link {
     async fn read(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        self.call(|reply| Parcel::Read(id.clone(), reply)).await
+        self.call(|reply| Call::Read(id.clone(), reply)).await
     }
 
     async fn insert(&self, id: &RecordId, write: &Write) -> Result<Written, StoreError> {
@@ -158,7 +171,7 @@ impl Store for Link {
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
         assert!(query.unsettled_only(), "only sweeps list");
-        self.call(Parcel::ListUnsettled).await
+        self.call(Call::ListUnsettled).await
     }
 
     async fn purge(&self) -> Result<u64, StoreError> {
@@ -167,5 +180,35 @@ impl Store for Link {
 
     fn reads_are_cheap(&self) -> bool {
         self.node.plan.reads_are_cheap
+    }
+}
+
+#[async_trait]
+impl TransactionalStore for Link {
+    async fn claim_in_transaction(
+        &self,
+        id: &RecordId,
+        expected: Option<Version>,
+        claim: &Write,
+    ) -> Result<TransactionClaim, StoreError> {
+        let (transaction, fate) = (Transaction::new(self.node.clone()), self.fate());
+        let role = Role::ClaimIn { transaction: transaction.number() };
+        let put =
+            Put { id: id.clone(), expected, write: claim.clone(), role, sent_at: self.node.now() };
+        let (reply, answer) = oneshot::channel();
+        if let Some(delay) = fate.heard.or(fate.unheard) {
+            transaction.send(delay, Call::Put(put, reply));
+        }
+        Ok(match self.hear(fate.heard.and(Some(answer)), fate).await? {
+            Written::Applied => {
+                transaction.risk_losing_session();
+                TransactionClaim::Held(Box::new(transaction))
+            }
+            Written::Locked => {
+                self.node.saw("transaction: found its key locked");
+                TransactionClaim::Lost(Written::Locked)
+            }
+            lost => TransactionClaim::Lost(lost),
+        })
     }
 }

@@ -14,6 +14,7 @@
 
 mod application;
 mod client;
+mod database;
 mod handler;
 mod history;
 mod invariants;
@@ -22,6 +23,7 @@ mod node;
 mod plan;
 mod regressions;
 mod settlers;
+mod transaction;
 mod world;
 
 use std::{
@@ -43,11 +45,14 @@ const DEFAULT_SEEDS: u64 = 2000;
 
 /// What the default number of seeds must reach, or they prove less than they seem to.
 const EXPECTED: &[&str] = &[
-    "effects",
+    "effects: charges",
+    "effects: rows",
     "jobs",
     "answer: fresh",
     "answer: replayed",
     "answer: the handler's failure",
+    "answer: rolled back",
+    "answer: the commit is in doubt",
     "IDEMPOTENCY_IN_FLIGHT",
     "IDEMPOTENCY_KEY_REUSED",
     "IDEMPOTENCY_LIMIT_REACHED",
@@ -65,6 +70,14 @@ const EXPECTED: &[&str] = &[
     "store: arrived again later",
     "store: resent after applying",
     "store: a response's write failed",
+    "transaction: found its key locked",
+    "transaction: lost its session",
+    "commit: refused",
+    "commit: lost on its way",
+    "commit: its reply was lost",
+    "commit: arrived late",
+    "node: crashed in a transaction",
+    "node: paused in a transaction",
     "handler: declines",
     "handler: refuses",
     "handler: fails with no effect",
@@ -140,6 +153,16 @@ fn a_store_that_drops_tombstones_is_caught() {
 #[test]
 fn a_store_that_hides_records_from_sweeps_is_caught() {
     assert_caught(Breach::StoreHidesUnsettled, &[Invariant::EveryKeySettles]);
+}
+
+#[test]
+fn a_commit_that_drops_the_record_but_keeps_the_writes_is_caught() {
+    assert_caught(Breach::CommitDropsRecord, &[Invariant::OneEffect, Invariant::StoredBeforeSeen]);
+}
+
+#[test]
+fn a_commit_that_drops_the_writes_but_keeps_the_record_is_caught() {
+    assert_caught(Breach::CommitDropsWrites, &[Invariant::RowsMatchAnswer]);
 }
 
 #[test]

@@ -24,11 +24,14 @@ use super::{
     application,
     history::{Event, History},
     plan::{Breach, CALM, END, MS, Plan, Time, ms, pick},
+    transaction::Sessions,
     world::World,
 };
 
 /// Runs one seed, and gives its history in the order of time.
 pub(super) fn run(seed: u64, breach: Option<Breach>) -> (Plan, History) {
+    // The engine's jitter comes from this thread's generator.
+    fastrand::seed(seed);
     let mut rng = Rng::with_seed(seed);
     let (plan, clock) = (Plan::draw(&mut rng, breach), paused_runtime());
     let world = Arc::new(Mutex::new(World::new(plan, rng, clock.handle().clone())));
@@ -44,12 +47,12 @@ pub(super) fn run(seed: u64, breach: Option<Breach>) -> (Plan, History) {
             None => {}
             Some(Halt::Pause(length)) => process.pause(length),
             Some(Halt::Crash { downtime }) => {
+                process.crash();
                 *process = Process::start(&world, process.node.index, process.now + downtime * MS);
             }
             Some(Halt::Done) => break,
         }
     }
-    drop(processes);
     let mut history = mem::take(&mut world.lock().unwrap().history);
     history.sort_by_key(|&(time, _)| time);
     (plan, history)
@@ -80,7 +83,8 @@ impl Process {
             (world.plan, tick)
         };
         let (world, origin, turn) = (world.clone(), Instant::now(), Mutex::default());
-        let node = Arc::new(Node { index, plan, world, born, origin, tick, turn });
+        let sessions = Sessions::default();
+        let node = Arc::new(Node { index, plan, sessions, world, born, origin, tick, turn });
         runtime.spawn(application::serve(node.clone()));
         // A node with nothing left to do still has to hand over.
         let idle = node.clone();
@@ -110,6 +114,13 @@ impl Process {
         self.node.turn().halt.take().filter(|_| self.now < END)
     }
 
+    /// A runtime drops its tasks in no fixed order, so they must have nothing left to say.
+    fn crash(&self) {
+        let _context = self.runtime.enter();
+        self.node.sessions.close_all(&self.node);
+        self.node.turn().is_dead = true;
+    }
+
     fn pause(&mut self, length: u64) {
         let _context = self.runtime.enter();
         // The clock moves on the first poll.
@@ -122,6 +133,7 @@ impl Process {
 pub(super) struct Node {
     pub(super) index: usize,
     pub(super) plan: Plan,
+    pub(super) sessions: Sessions,
     world: Arc<Mutex<World>>,
     born: Time,
     origin: Instant,
@@ -137,6 +149,7 @@ struct Turn {
     /// The tasks that need to see the world at a later time.
     waiting: Vec<Waker>,
     halt: Option<Halt>,
+    is_dead: bool,
     scheduler: Option<Waker>,
 }
 
@@ -183,7 +196,9 @@ impl Node {
     }
 
     pub(super) fn log(&self, event: Event) {
-        self.world().history.push((self.now(), event));
+        if !self.turn().is_dead {
+            self.world().history.push((self.now(), event));
+        }
     }
 
     pub(super) fn saw(&self, label: &'static str) {
@@ -210,11 +225,18 @@ impl Node {
         if !self.strikes(self.plan.mishaps) || self.turn().halt.is_some() {
             return;
         }
+        let in_transaction = !self.sessions.is_empty();
         if self.pick([true, false, false]) {
             self.saw("node: crashed");
+            if in_transaction {
+                self.saw("node: crashed in a transaction");
+            }
             self.halt(Halt::Crash { downtime: self.below([5, 100]) });
         } else {
             self.saw("node: paused");
+            if in_transaction {
+                self.saw("node: paused in a transaction");
+            }
             self.halt(Halt::Pause(self.below([100, 300, 300, 700])));
         }
     }

@@ -43,6 +43,8 @@ pub(super) struct Plan {
     pub(super) keys: usize,
     /// The key, if any, that is delivered as a job and not as a request.
     pub(super) job: Option<Key>,
+    /// The percentage of requests that are served in transactional mode, on the same keys.
+    pub(super) transactions: u32,
     pub(super) settler: Settler,
     /// Whether a charge can be found only through its attempt's note, and not its derived key.
     pub(super) finds_by_note: bool,
@@ -75,6 +77,8 @@ pub(super) enum Breach {
     StoreMergesScopes,
     StoreDropsTombstones,
     StoreHidesUnsettled,
+    CommitDropsRecord,
+    CommitDropsWrites,
     ReconcilerLies,
     ChargeOutlastsQuietPeriod,
     ClockRunsSlow,
@@ -87,6 +91,7 @@ impl Plan {
             nodes: pick(rng, [2, 2, 3]),
             keys,
             job: (rng.u8(..3) == 0).then(|| rng.usize(..keys)),
+            transactions: pick(rng, [0, 0, 0, 40, 60, 100]),
             settler: pick(
                 rng,
                 [Settler::Sweeps, Settler::Retries, Settler::Retries, Settler::Operator],
