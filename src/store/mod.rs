@@ -10,7 +10,7 @@ mod durable;
 mod entry;
 mod error;
 mod listing;
-#[cfg(any(feature = "postgres-core", feature = "redis", feature = "sqlite"))]
+#[cfg(feature = "redis")]
 mod marker;
 mod memory;
 #[cfg(feature = "postgres-core")]

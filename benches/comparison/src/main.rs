@@ -3,6 +3,7 @@
 //! Give the names of the parts to run, or none for all. `docs/performance.md` has the method.
 
 mod durable;
+mod group_commit;
 mod in_memory;
 mod listing;
 mod load;
@@ -21,8 +22,17 @@ mod servers {
     mod supervisor;
 }
 
-const PARTS: [&str; 7] =
-    ["latency", "throughput", "keyless", "scale", "redis", "postgres", "listing"];
+const PARTS: [&str; 9] = [
+    "latency",
+    "throughput",
+    "keyless",
+    "scale",
+    "redis",
+    "postgres",
+    "plain-postgres",
+    "plain-sqlite",
+    "listing",
+];
 
 fn main() {
     let mut parts: Vec<String> = std::env::args().skip(1).collect();
@@ -44,6 +54,8 @@ fn main() {
                 "fill-peer" => scale::fill(load::peer_in_memory()).await,
                 "redis" => on_redis::compare().await,
                 "postgres" => durable::postgres().await,
+                "plain-postgres" => group_commit::postgres().await,
+                "plain-sqlite" => group_commit::sqlite().await,
                 "listing" => listing::compare().await,
                 other => panic!("{other:?} is none of {PARTS:?}"),
             }

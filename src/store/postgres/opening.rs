@@ -62,7 +62,7 @@ impl TransactionalStore for DriverStore {
         expected: Option<Version>,
         write: &Write,
     ) -> Result<TransactionClaim, StoreError> {
-        self.will_write();
+        self.will_write(id);
         let claiming =
             self.0.claim_gate.pass(self.clone().claim(id.clone(), expected, write.clone()));
         let Some(send_by) = write.send_by() else { return claiming.await };

@@ -18,7 +18,7 @@ use super::{
 use crate::store::{
     Entry, OpenTransaction, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
     reclaimer::{Reclaim, Reclaimer},
-    sql::{Lane, PURGE_INTERVAL, Range, purge_all},
+    sql::{Lane, PURGE_INTERVAL, Range, Witness, purge_all},
 };
 
 const DEFAULT_TABLE: &str = "idempotency_records";
@@ -48,6 +48,7 @@ pub(super) struct Shared {
     reads: Lane<Sender>,
     pub(super) claim_gate: Gate,
     pub(super) step_gate: Gate,
+    pub(super) witness: Witness,
     reclaimer: Reclaimer,
 }
 
@@ -84,6 +85,7 @@ impl DriverStore {
             reads,
             claim_gate: Gate::new(),
             step_gate: Gate::new(),
+            witness: Witness::default(),
             reclaimer: Reclaimer::default(),
         }))
     }
@@ -122,13 +124,20 @@ impl DriverStore {
     }
 
     /// Starts the background tasks unless they run.
-    pub(super) fn will_write(&self) {
+    pub(super) fn will_write(&self, id: &RecordId) {
         self.0.keep_reclaiming();
+        self.0.witness.watch(&self.0, Self);
+        self.0.witness.forget(id);
     }
 
     /// Ends the session that still runs a lent transaction, and tells whether one did.
     pub(super) async fn terminate(&self, tag: Tag) -> Result<bool, StoreError> {
         Ok(!call(&self.0.begun, Call::Terminate(tag), None).await?.is_empty())
+    }
+
+    fn applied(&self, id: &RecordId, write: &Write) -> Written {
+        self.0.witness.note(id, write);
+        Written::Applied
     }
 
     fn lane_for(&self, write: &Write) -> &Lane<Sender> {
@@ -192,10 +201,10 @@ impl Store for DriverStore {
     }
 
     async fn insert(&self, id: &RecordId, write: &Write) -> Result<Written, StoreError> {
-        self.will_write();
+        self.will_write(id);
         let (lane, insert) = (self.lane_for(write), Call::Insert(id.clone(), write.clone()));
         Ok(match Attempt::decode(call(lane, insert, write.send_by()).await?)? {
-            Attempt { is_applied: true, .. } => Written::Applied,
+            Attempt { is_applied: true, .. } => self.applied(id, write),
             Attempt { is_locked: true, .. } => Written::Locked,
             // The row in the way was written by this batch, or committed after it began.
             Attempt { found: Found::Nothing, .. } => {
@@ -211,13 +220,13 @@ impl Store for DriverStore {
         expected: Version,
         write: &Write,
     ) -> Result<Written, StoreError> {
-        self.will_write();
+        self.will_write(id);
         let (lane, mut pauses) = (self.lane_for(write), Pauses::from_millis(1));
         loop {
             let replace = Call::Replace(id.clone(), write.clone(), expected);
             let attempt = Attempt::decode(call(lane, replace, write.send_by()).await?)?;
             if attempt.is_applied {
-                return Ok(Written::Applied);
+                return Ok(self.applied(id, write));
             }
             // A version never comes back, so if it is there, it was a lock that stopped the write.
             match self.read_on(lane, id).await? {
@@ -233,6 +242,8 @@ impl Store for DriverStore {
     }
 
     async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {
+        self.will_write(id);
+        self.0.witness.give_notice(self).await;
         let lane = &self.0.begun;
         while call(lane, Call::Remove(id.clone(), expected), None).await?.is_empty() {
             // If the version has appeared between the two statements, there is no mismatch to show.

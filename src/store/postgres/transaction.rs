@@ -128,7 +128,9 @@ impl OpenTransaction for LentTransaction {
         open.transaction.commit().await.map_err(|error| match error.is_refusal() {
             true => TransactionError::RolledBack(error.into_store_error()),
             false => TransactionError::InDoubt(error.into_store_error()),
-        })
+        })?;
+        open.store.0.witness.note(id, record);
+        Ok(())
     }
 
     async fn rollback(mut self: Box<Self>) -> Result<(), TransactionError> {

@@ -1,10 +1,14 @@
-//! What the PostgreSQL and SQLite stores share: lanes that send calls in batches, and paging.
+//! What the PostgreSQL and SQLite stores share: batching, paging, and a watch for lost data.
 
 mod lane;
+mod witness;
 
 use std::time::{Duration, SystemTime};
 
-pub(super) use self::lane::{Batch, Lane, Server};
+pub(super) use self::{
+    lane::{Batch, Lane, Server},
+    witness::Witness,
+};
 use super::{Entry, Page, Query, StoreError, Version};
 
 /// The most rows that one statement lists or purges, which keeps its locks and its reply small.

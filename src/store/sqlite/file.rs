@@ -107,7 +107,8 @@ impl File {
     /// Waits for the write lock, and begins a transaction that has it.
     pub(super) async fn lock(&self) -> sqlx::Result<Locked> {
         let turn = self.writer.clone().lock_owned().await;
-        let mut locked = Locked { connection: self.connection().await?, _turn: turn };
+        let mut locked =
+            Locked { connection: self.connection().await?, is_committed: false, _turn: turn };
         patiently!(Levels::begin(&mut locked, Some("BEGIN IMMEDIATE".into_sql_str())))?;
         Ok(locked)
     }
@@ -116,6 +117,7 @@ impl File {
 /// A transaction with the write lock. Dropping it rolls it back.
 pub(super) struct Locked {
     pub(super) connection: PoolConnection<Sqlite>,
+    is_committed: bool,
     _turn: OwnedMutexGuard<()>,
 }
 
@@ -125,6 +127,7 @@ impl Locked {
         while Levels::get_transaction_depth(self) > 0 {
             patiently!(Levels::commit(self))?;
         }
+        self.is_committed = true;
         Ok(())
     }
 }
@@ -145,7 +148,8 @@ impl DerefMut for Locked {
 
 impl Drop for Locked {
     fn drop(&mut self) {
-        if Levels::get_transaction_depth(self) > 0 {
+        // After a commit that was cancelled, sqlx ignores one rollback. It must be this one.
+        if !self.is_committed {
             Levels::start_rollback(self);
         }
     }

@@ -22,7 +22,7 @@ use self::{
 use super::{
     Entry, OpenTransaction, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
     reclaimer::{Reclaim, Reclaimer},
-    sql::{Lane, PURGE_INTERVAL, Range, purge_all},
+    sql::{Lane, PURGE_INTERVAL, Range, Witness, purge_all},
 };
 
 /// SQLite's own wait backs off to one try in 100 ms, and so loses to a process that keeps writing.
@@ -50,6 +50,7 @@ struct Shared {
     file: Arc<File>,
     reads: Lane<Reader>,
     writes: Lane<Writer>,
+    witness: Witness,
     reclaimer: Reclaimer,
 }
 
@@ -93,6 +94,7 @@ impl SqliteStore {
             reads: Lane::new(Reader(file.clone())),
             writes: Lane::new(Writer(file.clone())),
             file,
+            witness: Witness::default(),
             reclaimer: Reclaimer::default(),
         }))
     }
@@ -124,7 +126,14 @@ impl SqliteStore {
         write: &Write,
     ) -> Result<Written, StoreError> {
         self.0.keep_reclaiming();
-        self.0.writes.call(Change::Put(id.clone(), expected, write.clone()), write.send_by()).await
+        self.0.witness.watch(&self.0, Self);
+        self.0.witness.forget(id);
+        let put = Change::Put(id.clone(), expected, write.clone());
+        let written = self.0.writes.call(put, write.send_by()).await?;
+        if let Written::Applied = written {
+            self.0.witness.note(id, write);
+        }
+        Ok(written)
     }
 }
 
@@ -152,6 +161,8 @@ impl Store for SqliteStore {
     }
 
     async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {
+        self.0.witness.forget(id);
+        self.0.witness.give_notice(self).await;
         self.0.writes.call(Change::Remove(id.clone(), expected), None).await
     }
 

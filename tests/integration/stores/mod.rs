@@ -6,9 +6,17 @@ mod conformance;
 mod lost_data;
 #[cfg(feature = "postgres")]
 mod postgres;
+#[cfg(feature = "postgres")]
+mod postgres_batches;
+#[cfg(feature = "postgres")]
+mod postgres_connections;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod sql_losses;
 #[cfg(feature = "sqlite")]
 mod sqlite;
+#[cfg(feature = "sqlite")]
+mod sqlite_batches;
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 mod support;

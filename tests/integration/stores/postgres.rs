@@ -157,3 +157,24 @@ async fn a_claim_survives_a_crash_and_the_store_recovers() {
     eventually("the store recovered", async || store.read(&id("k")).await.is_ok()).await;
     replace(&store, &id("k"), version, done(None)).await;
 }
+
+#[tokio::test]
+async fn a_purge_of_a_partitioned_table_removes_only_what_has_expired() {
+    let store = PostgresStore::new(PgPool::connect(&postgres_url().await).await.unwrap());
+    let mut schema = store.schema_sql().replacen("\n);", "\n) PARTITION BY HASH (id);", 1);
+    for part in 0..4 {
+        schema += &format!(
+            "CREATE TABLE part_{part} PARTITION OF idempotency_records \
+             FOR VALUES WITH (MODULUS 4, REMAINDER {part});"
+        );
+    }
+    sqlx::raw_sql(sqlx::AssertSqlSafe(schema)).execute(store.pool()).await.unwrap();
+    for key in 0..40 {
+        insert(&store, &id(format!("brief{key}")), done(AT_ONCE)).await;
+        claim_and_settle(&store, &id(key)).await;
+    }
+    let brief = "SELECT count(*) FROM idempotency_records WHERE expires_at IS NOT NULL";
+    let purged = async || store.purge().await.is_ok() && count(&store, brief).await == 0;
+    eventually("the expired rows were purged", purged).await;
+    assert_eq!(keys(&store).await.len(), 40);
+}

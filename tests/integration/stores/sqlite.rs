@@ -142,3 +142,11 @@ async fn expired_rows_are_purged_in_batches_and_in_the_background() {
     insert(&store, &id("k"), done(AT_ONCE)).await;
     eventually("the row was reclaimed", async || rows(&pool).await == 0).await;
 }
+
+#[tokio::test]
+async fn a_path_that_names_no_file_is_refused_with_the_cause() {
+    for path in [":memory:", "", "file::memory:", "file:records?mode=memory"] {
+        let error = SqliteStore::open(path).await.expect_err(path);
+        assert!(format!("{error:?}").contains("names no file"), "{error:?}");
+    }
+}
