@@ -7,6 +7,8 @@
 #![allow(dead_code, unused_imports)]
 
 #[cfg(feature = "postgres")]
+mod pgbouncer;
+#[cfg(feature = "postgres")]
 mod postgres;
 mod proxy;
 #[cfg(feature = "redis")]
@@ -16,13 +18,13 @@ mod sqlite;
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 mod supervisor;
 
-#[cfg(feature = "postgres")]
-pub(crate) use self::postgres::*;
 pub(crate) use self::proxy::Proxy;
 #[cfg(feature = "redis")]
 pub(crate) use self::redis::*;
 #[cfg(feature = "sqlite")]
 pub(crate) use self::sqlite::*;
+#[cfg(feature = "postgres")]
+pub(crate) use self::{pgbouncer::PgBouncer, postgres::*};
 
 /// An empty store on the shared server.
 #[cfg(feature = "postgres")]

@@ -31,7 +31,7 @@ pub(crate) async fn postgres_url() -> String {
 /// A server of one test's own, with fsync on.
 pub(crate) struct PostgresServer {
     supervisor: Supervisor,
-    port: u16,
+    pub(super) port: u16,
     settings: Vec<String>,
 }
 

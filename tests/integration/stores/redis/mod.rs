@@ -1,6 +1,7 @@
 //! The Redis store.
 
 mod connections;
+mod lost_data;
 mod replicas;
 mod resharding;
 mod version_6;
