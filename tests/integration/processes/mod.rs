@@ -27,12 +27,16 @@ macro_rules! on_durable_stores {
 }
 
 mod crash_run;
+mod failover;
+mod freezes;
 mod interface;
 mod mixed_releases;
 mod outages;
 #[cfg(target_os = "linux")]
 mod overload;
+mod pooler;
 mod reconciling;
 mod replicas;
 mod rig;
+mod traffic;
 mod transactions;

@@ -2,8 +2,6 @@
 
 #[cfg(feature = "conformance")]
 mod conformance;
-#[cfg(feature = "redis")]
-mod lost_data;
 #[cfg(feature = "postgres")]
 mod postgres;
 #[cfg(feature = "postgres")]
