@@ -7,16 +7,20 @@
 //! conformance::check(MemoryStore::new()).await;
 //! # }
 //! ```
+//!
+//! A store on PostgreSQL that lends transactions is also put to [`check_transactions`].
 
 mod expiry;
 mod listing;
 mod probe;
 mod races;
 mod register;
+mod transactions;
 
 use std::sync::Arc;
 
 use self::probe::Probe;
+pub use self::transactions::{Handler, check_transactions};
 use super::Store;
 
 /// Checks a store against the rules of [`Store`], in a few seconds of real time.
