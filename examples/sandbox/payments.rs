@@ -14,6 +14,8 @@ use http_body_util::BodyExt;
 use serde_json::json;
 use tower_idempotency::{Attempt, Effect, Reconciler, Record, Reply, Resolution, async_trait};
 
+#[cfg(feature = "postgres")]
+use crate::drivers::{Database, Within};
 use crate::{
     Result, TENANT,
     ledger::{Ledger, Line},
@@ -27,7 +29,7 @@ pub(crate) struct Payments {
     pub(crate) pauses: Pauses,
     /// Set in transactional mode, where the effect is a row instead of a line.
     #[cfg(feature = "postgres")]
-    pub(crate) database: Option<sqlx::PgPool>,
+    pub(crate) database: Option<Database>,
 }
 
 impl Payments {
@@ -50,28 +52,11 @@ impl Payments {
     async fn perform(&self, attempt: Option<&Attempt>, line: &Line) -> Result<()> {
         attempt.inspect(|attempt| attempt.set_resource_id(&line.id));
         #[cfg(feature = "postgres")]
-        if let Some(pool) = &self.database {
-            let insert =
-                sqlx::query("INSERT INTO sandbox_payments (id, tenant, key) VALUES ($1, $2, $3)");
-            let insert = insert.bind(&line.id).bind(&line.tenant).bind(&line.key);
-            match attempt {
-                Some(attempt) => insert.execute(&mut *attempt.transaction()?).await?,
-                None => insert.execute(pool).await?,
-            };
-            return Ok(());
+        if let Some(database) = &self.database {
+            return database.insert(attempt.map_or(Within::Nothing, Within::Attempt), line).await;
         }
         Ok(self.ledger.append(line)?)
     }
-}
-
-/// The key has no unique constraint, so only the layer keeps a payment from being doubled.
-#[cfg(feature = "postgres")]
-pub(crate) async fn create_table(pool: &sqlx::PgPool) -> Result<()> {
-    // The lock lets several servers start at once.
-    let script = "SELECT pg_advisory_xact_lock(1); \
-        CREATE TABLE IF NOT EXISTS sandbox_payments (id text PRIMARY KEY, tenant text NOT NULL, key text)";
-    sqlx::raw_sql(script).execute(pool).await?;
-    Ok(())
 }
 
 async fn pay(

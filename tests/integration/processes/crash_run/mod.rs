@@ -5,6 +5,12 @@
 
 mod audit;
 mod clients;
+#[cfg(all(
+    feature = "deadpool-postgres-0-15",
+    feature = "diesel-async-0-10",
+    feature = "sea-orm-2"
+))]
+mod drivers;
 
 use std::{env, sync::Arc};
 
@@ -30,6 +36,8 @@ type Restart = Arc<dyn Fn() + Send + Sync>;
 struct Cluster {
     rig: Rig,
     restart: Option<Restart>,
+    /// Further flags for each server.
+    flags: [&'static str; 2],
     servers: [Option<Sandbox>; 2],
     clients: Arc<Clients>,
     kills: usize,
@@ -52,7 +60,8 @@ impl Cluster {
         }
         let flags = if self.rig.is_transactional { "" } else { "--reconcile --lease-ms 1000" };
         for &victim in victims {
-            let server = self.rig.start(&format!("--store-timeout-ms 5000 {flags}")).await;
+            let own = self.flags[victim];
+            let server = self.rig.start(&format!("--store-timeout-ms 5000 {flags} {own}")).await;
             self.clients.route(victim, Some(server.process.client()));
             self.servers[victim] = Some(server);
         }
@@ -68,6 +77,7 @@ async fn crash_run(
     name: &str,
     rig: Rig,
     restart: Option<Restart>,
+    flags: [&'static str; 2],
     rounds: usize,
 ) -> Vec<Violation> {
     let (seed, start) = (setting("CRASH_SEED").unwrap_or(1), Instant::now());
@@ -75,7 +85,7 @@ async fn crash_run(
     let clients = Arc::new(Clients::new(rig.is_transactional));
     let servers = [None, None];
     let mut cluster =
-        Cluster { rig, restart, servers, clients: clients.clone(), kills: 0, restarts: 0 };
+        Cluster { rig, restart, flags, servers, clients: clients.clone(), kills: 0, restarts: 0 };
     cluster.strike(&[0, 1], false).await;
 
     // However the kills fall, two keys that no client comes back for lose their owner.
@@ -115,9 +125,12 @@ async fn crash_run(
     violations
 }
 
+fn rounds() -> usize {
+    setting("CRASH_ROUNDS").unwrap_or(3)
+}
+
 async fn keeps_the_promise(name: &str, rig: Rig, restart: Option<Restart>) {
-    let violations = crash_run(name, rig, restart, setting("CRASH_ROUNDS").unwrap_or(3)).await;
-    assert_eq!(violations, []);
+    assert_eq!(crash_run(name, rig, restart, [""; 2], rounds()).await, []);
 }
 
 #[tokio::test]
@@ -148,7 +161,7 @@ async fn transactional_mode_keeps_the_promise() {
 
 #[tokio::test]
 async fn memory_stores_which_share_and_keep_nothing_are_caught() {
-    let violations = crash_run("memory (must fail)", Rig::new("memory"), None, 1).await;
+    let violations = crash_run("memory (must fail)", Rig::new("memory"), None, [""; 2], 1).await;
     assert!(violations.iter().any(|violation| matches!(violation, Violation::Doubled(_))));
     assert!(violations.iter().any(|violation| matches!(violation, Violation::Unrecorded(_))));
     assert!(violations.iter().any(|violation| matches!(violation, Violation::NotReplayed(_))));

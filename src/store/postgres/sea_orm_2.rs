@@ -1,0 +1,143 @@
+//! SeaORM 2, whose `DatabaseConnection` is a [`Driver`] that lends a `DatabaseTransaction`.
+
+use std::{
+    any::Any,
+    mem,
+    panic::{AssertUnwindSafe, catch_unwind},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use sea_orm::{
+    ConnectionTrait, DatabaseConnection, DatabaseConnectionType, DatabaseTransaction, DbBackend,
+    DbErr, RuntimeErr, Statement, TransactionTrait, Value,
+};
+use sqlx::postgres::{PgDatabaseError, PgSeverity};
+use tokio::{runtime::Handle, time::timeout};
+
+use super::{Argument, Connection, Driver, DriverError, Transaction, sqlx_driver::SqlxDriver};
+
+/// SeaORM has no way to close a transaction's connection, so the session is asked to end itself.
+const CLOSE: &str = "ROLLBACK; SET LOCAL exit_on_error = on; \
+    DO $$ BEGIN RAISE 'the idempotency store closes this connection'; END $$";
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+#[async_trait]
+impl Driver for DatabaseConnection {
+    async fn connect(&self) -> Result<Box<dyn Connection>, DriverError> {
+        beneath(self)?.connect().await
+    }
+
+    async fn begin(&self) -> Result<Box<dyn Transaction>, DriverError> {
+        beneath(self)?;
+        Ok(Box::new(Levels(vec![TransactionTrait::begin(self).await.map_err(failure)?])))
+    }
+
+    fn is_closed(&self) -> bool {
+        beneath(self).is_ok_and(|sqlx| sqlx.is_closed())
+    }
+
+    fn max_lifetime(&self) -> Option<Duration> {
+        beneath(self).ok()?.max_lifetime()
+    }
+}
+
+fn beneath(database: &DatabaseConnection) -> Result<SqlxDriver, DriverError> {
+    match database.inner {
+        DatabaseConnectionType::SqlxPostgresPoolConnection(_) => {
+            Ok(SqlxDriver(database.get_postgres_connection_pool().clone()))
+        }
+        _ => Err(DriverError::new("the SeaORM connection does not lead to PostgreSQL", None)),
+    }
+}
+
+/// The transaction, and then the one that is nested in it.
+struct Levels(Vec<DatabaseTransaction>);
+
+impl Levels {
+    fn innermost(&mut self) -> &mut DatabaseTransaction {
+        self.0.last_mut().expect("ending the transaction consumes it")
+    }
+}
+
+#[async_trait]
+impl Connection for Levels {
+    async fn query(
+        &mut self,
+        sql: &str,
+        arguments: &[Argument<'_>],
+    ) -> Result<Vec<Vec<u8>>, DriverError> {
+        let values = arguments.iter().map(|argument| match *argument {
+            Argument::Bytes(value) => Value::from(value),
+            Argument::Integer(value) => Value::from(value),
+            Argument::BytesArray(all) => {
+                all.iter().map(|one| one.to_vec()).collect::<Vec<_>>().into()
+            }
+            Argument::IntegerArray(all) => all.to_vec().into(),
+        });
+        let statement = Statement::from_sql_and_values(DbBackend::Postgres, sql, values);
+        let rows = self.innermost().query_all_raw(statement).await.map_err(failure)?;
+        rows.iter().map(|row| row.try_get_by_index(0).map_err(failure)).collect()
+    }
+
+    async fn run(&mut self, script: &str) -> Result<(), DriverError> {
+        self.innermost().execute_unprepared(script).await.map(drop).map_err(failure)
+    }
+}
+
+#[async_trait]
+impl Transaction for Levels {
+    fn lend(&mut self) -> &mut (dyn Any + Send) {
+        self.innermost()
+    }
+
+    async fn nest(&mut self) -> Result<&'static [&'static str], DriverError> {
+        let nested = self.innermost().begin().await.map_err(failure)?;
+        self.0.push(nested);
+        Ok(&["_sqlx_savepoint_1", "_sqlx_savepoint_2", "_sqlx_savepoint_3"])
+    }
+
+    /// If the handler has kept a nested transaction open, sqlx counts a level more than there are
+    /// here, and sends no `COMMIT`. That cannot pass for success: the spare savepoints were made in
+    /// reverse, so the first `RELEASE` takes away the one that the second needs.
+    async fn commit(mut self: Box<Self>) -> Result<(), DriverError> {
+        while let Some(level) = self.0.pop() {
+            level.commit().await.map_err(failure)?;
+        }
+        Ok(())
+    }
+
+    async fn rollback(mut self: Box<Self>) -> Result<(), DriverError> {
+        while let Some(level) = self.0.pop() {
+            level.rollback().await.map_err(failure)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Levels {
+    fn drop(&mut self) {
+        let (false, Ok(runtime)) = (self.0.is_empty(), Handle::try_current()) else { return };
+        let levels = mem::take(&mut self.0);
+        runtime.spawn(async move {
+            let _ = timeout(CLOSE_TIMEOUT, levels[0].execute_unprepared(CLOSE)).await;
+            // A level panics if it is dropped while one that the handler has kept runs a statement,
+            // and two panics at once would abort the process.
+            for level in levels {
+                let _ = catch_unwind(AssertUnwindSafe(|| drop(level)));
+            }
+        });
+    }
+}
+
+fn failure(error: DbErr) -> DriverError {
+    let (DbErr::Exec(RuntimeErr::SqlxError(cause)) | DbErr::Query(RuntimeErr::SqlxError(cause))) =
+        &error
+    else {
+        return DriverError::new(error, None);
+    };
+    let sent =
+        cause.as_database_error().and_then(|sent| sent.try_downcast_ref::<PgDatabaseError>());
+    let sent = sent.filter(|sent| sent.severity() == PgSeverity::Error);
+    DriverError::new(cause.clone(), sent.map(PgDatabaseError::code))
+}
