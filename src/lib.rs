@@ -40,13 +40,14 @@
 //! |---|---|
 //! | `axum` (default) | The full path under `Router::nest`, extractors, and [`Effect`] as a response part |
 //! | `redis`, `postgres`, `sqlite` | That store; `postgres` also brings the transactional mode |
+//! | `deadpool-postgres-0-15`, `diesel-async-0-10`, `sea-orm-2` | The PostgreSQL store and its transactions on that driver; `postgres-core` is for another |
 //! | `grpc` | Fingerprints, keys and streams from protobuf descriptors. Plain gRPC needs no feature |
 //! | `admin` | The operator API as axum routes |
 //! | `client` | A client layer that retries with one key |
 //! | `reqwest-0-13` | That layer as a middleware for reqwest |
 //! | `utoipa-6` | The layer's headers and rejections in an OpenAPI description |
 //! | `metrics` | Counters, histograms and gauges through the `metrics` crate |
-//! | `conformance` | The test suite for a store of your own |
+//! | `conformance` | The test suites for a store or a driver of your own |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -138,6 +139,18 @@ mod manual {
     #[cfg(feature = "redis")]
     #[doc = include_str!("../docs/redis.md")]
     mod redis {}
+    #[cfg(all(feature = "conformance", feature = "postgres-core"))]
+    #[doc = include_str!("../docs/drivers.md")]
+    mod drivers {}
+    #[cfg(all(feature = "axum", feature = "deadpool-postgres-0-15"))]
+    #[doc = include_str!("../docs/deadpool-postgres.md")]
+    mod deadpool_postgres {}
+    #[cfg(all(feature = "axum", feature = "diesel-async-0-10"))]
+    #[doc = include_str!("../docs/diesel-async.md")]
+    mod diesel_async {}
+    #[cfg(all(feature = "axum", feature = "_sea-orm-tests"))]
+    #[doc = include_str!("../docs/sea-orm.md")]
+    mod sea_orm {}
     #[cfg(feature = "grpc")]
     #[doc = include_str!("../docs/grpc.md")]
     mod grpc {}

@@ -1,5 +1,7 @@
 //! A payments server on which every verdict can be provoked with curl. See `docs/sandbox.md`.
 
+#[cfg(feature = "postgres")]
+mod drivers;
 mod ledger;
 mod pauses;
 mod payments;
@@ -36,6 +38,9 @@ struct Flags {
     /// How many Redis replicas must have a claim before its handler runs
     #[arg(long, value_name = "N", default_value_t = 0)]
     redis_replicas: usize,
+    /// The driver of a postgres:// store [default: sqlx]
+    #[arg(long, value_enum, ignore_case = true)]
+    driver: Option<DriverFlag>,
     /// The file that each effect appends a line to
     #[arg(long, value_name = "FILE")]
     ledger: Option<PathBuf>,
@@ -74,6 +79,15 @@ struct Flags {
     admin_token: Option<String>,
 }
 
+#[derive(Clone, Copy, Default, ValueEnum)]
+enum DriverFlag {
+    #[default]
+    Sqlx,
+    Deadpool,
+    Diesel,
+    SeaOrm,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum DialectFlag {
     Default,
@@ -97,6 +111,9 @@ async fn open_store(flags: &Flags) -> Result<()> {
     if flags.transactional && !scheme.starts_with("postgres") {
         return Err("--transactional needs a postgres:// store".into());
     }
+    if flags.driver.is_some() && !scheme.starts_with("postgres") {
+        return Err("--driver needs a postgres:// store".into());
+    }
     if (flags.redis_sentinel.is_some() || flags.redis_replicas > 0) && scheme != "redis" {
         return Err("--redis-sentinel and --redis-replicas need a redis:// store".into());
     }
@@ -110,19 +127,15 @@ async fn open_store(flags: &Flags) -> Result<()> {
         }
         #[cfg(feature = "postgres")]
         "postgres" | "postgresql" => {
-            let store =
-                tower_idempotency::PostgresStore::new(sqlx::PgPool::connect(&flags.store).await?);
-            store.create_schema().await?;
+            let driver = flags.driver.unwrap_or_default();
+            let database = drivers::Database::connect(&flags.store, driver).await?;
+            let layer = layer_on(database.store.clone());
             if !flags.transactional {
-                return serve(flags, payments, layer_on(store)).await;
+                return serve(flags, payments, layer).await;
             }
-            payments::create_table(store.pool()).await?;
-            serve(
-                flags,
-                Payments { database: Some(store.pool().clone()), ..payments },
-                layer_on(store).transactional(),
-            )
-            .await
+            database.create_table().await?;
+            serve(flags, Payments { database: Some(database), ..payments }, layer.transactional())
+                .await
         }
         #[cfg(feature = "sqlite")]
         "sqlite" => {

@@ -5,6 +5,14 @@ mod admin;
 #[cfg(feature = "client")]
 mod client;
 mod decisions;
+#[cfg(all(
+    feature = "axum",
+    feature = "conformance",
+    feature = "deadpool-postgres-0-15",
+    feature = "diesel-async-0-10",
+    feature = "sea-orm-2"
+))]
+mod drivers;
 mod examples;
 mod formats;
 mod grpc;

@@ -19,17 +19,21 @@ use super::{Client, PATIENCE};
 
 const FEATURES: &[(&str, bool)] = &[
     ("_openapi-tests", cfg!(feature = "_openapi-tests")),
+    ("_sea-orm-tests", cfg!(feature = "_sea-orm-tests")),
     ("admin", cfg!(feature = "admin")),
     ("axum", cfg!(feature = "axum")),
     ("client", cfg!(feature = "client")),
     ("conformance", cfg!(feature = "conformance")),
+    ("deadpool-postgres-0-15", cfg!(feature = "deadpool-postgres-0-15")),
     ("default", cfg!(feature = "default")),
+    ("diesel-async-0-10", cfg!(feature = "diesel-async-0-10")),
     ("grpc", cfg!(feature = "grpc")),
     ("metrics", cfg!(feature = "metrics")),
     ("postgres", cfg!(feature = "postgres")),
     ("postgres-core", cfg!(feature = "postgres-core")),
     ("redis", cfg!(feature = "redis")),
     ("reqwest-0-13", cfg!(feature = "reqwest-0-13")),
+    ("sea-orm-2", cfg!(feature = "sea-orm-2")),
     ("sqlite", cfg!(feature = "sqlite")),
     ("utoipa-6", cfg!(feature = "utoipa-6")),
 ];
