@@ -14,7 +14,10 @@ use std::{
 
 use bytes::Buf;
 
-use super::{Entry, RecordId, Store, StoreError, Version, Write, Written, reclaimer::Reclaimer};
+use super::{
+    Entry, RecordId, Store, StoreError, Version, Write, Written, durable::report_loss,
+    reclaimer::Reclaimer,
+};
 
 const INTERVAL: Duration = Duration::from_secs(2);
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -103,7 +106,7 @@ impl Watch {
         if let Some(seen) = self.seen
             && !found.is_some_and(|found| found.follows(seen))
         {
-            report_loss();
+            report_loss("its marker has vanished or gone back");
             // A new lineage is kept: whoever started it has seen the same loss.
             found = found.filter(|found| found.lineage != seen.lineage);
         }
@@ -128,14 +131,4 @@ impl Watch {
         }
         Ok(())
     }
-}
-
-fn report_loss() {
-    tracing::error!(
-        "the idempotency store has lost data: its marker has vanished or gone back, as after a \
-         flush, a restart without persistence, a failover or a restored backup; the keys of the \
-         lost records will run again"
-    );
-    #[cfg(feature = "metrics")]
-    metrics::counter!("idempotency_lost_data_total", "what" => "marker").increment(1);
 }

@@ -50,15 +50,18 @@ impl Keeper {
         self.options.replicas > 0
     }
 
+    pub(super) fn link(&self) -> Option<Arc<Link>> {
+        self.state.borrow().as_ref().ok().cloned()
+    }
+
     pub(super) async fn send(
         self: &Arc<Self>,
         lane: Lane,
         command: &Cmd,
     ) -> Result<Value, Failure> {
-        let state = self.state.borrow().clone();
-        let link = match state {
-            Ok(link) => link,
-            Err(_) => Box::pin(self.next_link(lane)).await?,
+        let link = match self.link() {
+            Some(link) => link,
+            None => Box::pin(self.next_link(lane)).await?,
         };
         let reply = link.send(lane, command, self.options.replicas).await;
         if let Err(Failure::Sent(error)) = &reply

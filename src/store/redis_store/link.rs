@@ -11,8 +11,8 @@ use std::{
 
 use futures_util::future::try_join_all;
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ErrorKind, FromRedisValue, RedisError,
-    RedisResult, Value, aio::MultiplexedConnection,
+    AsyncConnectionConfig, Client, Cmd, ConnectionAddr, ErrorKind, FromRedisValue, Pipeline,
+    RedisError, RedisResult, Value, aio::MultiplexedConnection,
 };
 use tokio::{
     sync::{Mutex, Semaphore},
@@ -122,6 +122,11 @@ impl Link {
             }
         }
         .map_err(Failure::Sent)
+    }
+
+    /// Sends commands that write nothing and have small replies.
+    pub(super) async fn query<T: FromRedisValue>(&self, reads: &Pipeline) -> RedisResult<T> {
+        reads.query_async(&mut self.small.clone()).await
     }
 
     /// A task keeps the turn until the value has arrived, because the server sends it even to a

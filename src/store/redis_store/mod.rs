@@ -5,6 +5,7 @@ mod keeper;
 mod layout;
 mod link;
 mod options;
+mod retries;
 mod scripts;
 mod settings;
 mod upkeep;
@@ -20,6 +21,7 @@ use self::{
     keeper::Keeper,
     layout::{Bucket, entry, head, stamp},
     link::Lane,
+    retries::Retries,
     scripts::{Found, READ, READ_WHOLE, REMOVE, WRITE},
     settings::Risks,
 };
@@ -50,6 +52,7 @@ struct Shared {
     buckets: [Bucket; 256],
     reclaimer: Reclaimer,
     marker: Marker,
+    retries: Retries,
 }
 
 /// A key's value, or why it is not a record.
@@ -117,6 +120,7 @@ impl RedisStore {
             buckets: Bucket::all(prefix),
             reclaimer: Reclaimer::default(),
             marker: Marker::default(),
+            retries: Retries::default(),
         }))
     }
 
@@ -202,7 +206,16 @@ impl Store for RedisStore {
     }
 
     async fn insert(&self, id: &RecordId, write: &Write) -> Result<Written, StoreError> {
-        self.write(id, b"", write).await
+        if self.0.retries.prevail()
+            && let Some(entry) = retries::look(&self.0.connection, &self.locate(id).1).await
+        {
+            self.0.retries.count(true);
+            return Ok(Written::Mismatch(Some(entry)));
+        }
+        let written = self.write(id, b"", write).await?;
+        let is_retry = matches!(&written, Written::Mismatch(Some(entry)) if !entry.is_unsettled());
+        self.0.retries.count(is_retry);
+        Ok(written)
     }
 
     async fn replace(

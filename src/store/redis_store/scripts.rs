@@ -18,6 +18,9 @@ impl Script {
     }
 }
 
+/// A longer value is read apart from all else. The scripts spell this number out.
+pub(super) const LARGE: usize = 65_536;
+
 /// Sets `old` to the first key's value, or to `false`. Of a large value it takes just enough to show
 /// that it is large, because a copy of 4 MiB holds up the server for milliseconds. `GET` tells an
 /// absent key from an empty one, and serves where an ACL has no `GETRANGE`.
@@ -135,7 +138,7 @@ return {done, expired}",
 pub(super) enum Found {
     /// The reply 0.
     Nothing,
-    /// The reply 1: a value of over 64 KiB, which would hold up the replies behind it.
+    /// The reply 1: a value longer than [`LARGE`], which would hold up the replies behind it.
     Large,
     /// The value, and then the time as 8 big-endian bytes. One string is the cheapest reply to parse.
     Value(Vec<u8>, u64),

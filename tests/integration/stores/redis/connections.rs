@@ -220,6 +220,33 @@ async fn abandoned_retries_of_a_large_record_do_not_each_fetch_it() {
 }
 
 #[tokio::test]
+async fn a_storm_of_retries_runs_few_scripts_and_changes_no_answer() {
+    let server = RedisServer::start(&[]);
+    let store = RedisStore::connect(server.url()).await.unwrap();
+    let large = Write::settled(vec![7; 100_000].into(), claim().version(), None);
+    let writes = [("done", done(None)), ("running", claim()), ("large", large)];
+    for (key, write) in &writes {
+        insert(&store, &id(key), write.clone()).await;
+    }
+    let meets = async |(key, write): &(&str, Write)| {
+        let written = store.insert(&id(key), &claim()).await;
+        let Ok(Written::Mismatch(Some(entry))) = written else { panic!("{written:?}") };
+        assert_eq!((entry.bytes(), entry.version()), (write.bytes(), write.version()));
+        assert!(entry.now().duration_since(entry.written_at()).unwrap() < 2 * PATIENCE);
+    };
+    for _ in 0..500 {
+        meets(&writes[0]).await;
+    }
+    let stats: redis::InfoDict = redis_call(&server.url(), ("INFO", "commandstats")).await;
+    let scripts: String = stats.get("cmdstat_evalsha").unwrap();
+    let scripts: u32 = scripts.split(['=', ',']).nth(1).unwrap().parse().unwrap();
+    assert!(scripts < 400, "{scripts} scripts ran");
+    meets(&writes[1]).await;
+    meets(&writes[2]).await;
+    insert(&store, &id("new"), claim()).await;
+}
+
+#[tokio::test]
 async fn the_connections_close_with_the_last_clone() {
     let server = RedisServer::start(&[]);
     let store = RedisStore::connect(server.url()).await.unwrap();
