@@ -51,12 +51,22 @@ fn beneath(database: &DatabaseConnection) -> Result<SqlxDriver, DriverError> {
     }
 }
 
-/// The transaction, and then the one that is nested in it.
+/// The transaction, and then those that are nested in it.
 struct Levels(Vec<DatabaseTransaction>);
 
 impl Levels {
     fn innermost(&mut self) -> &mut DatabaseTransaction {
         self.0.last_mut().expect("ending the transaction consumes it")
+    }
+
+    /// Leaves exactly the savepoints of these levels. If the handler has kept a level of its own open,
+    /// sqlx would count one more and send no `COMMIT`; now it fails to find that level's savepoint.
+    async fn renew_savepoints(&mut self, clear: &str) -> Result<(), DriverError> {
+        if self.0.len() == 1 {
+            return Ok(());
+        }
+        self.run(&format!("{clear}; SAVEPOINT _sqlx_savepoint_1; SAVEPOINT _sqlx_savepoint_2"))
+            .await
     }
 }
 
@@ -91,16 +101,18 @@ impl Transaction for Levels {
         self.innermost()
     }
 
+    /// Each cancelled `begin` loses a level. With two to lose, the second loss ends the session.
     async fn nest(&mut self) -> Result<&'static [&'static str], DriverError> {
-        let nested = self.innermost().begin().await.map_err(failure)?;
-        self.0.push(nested);
-        Ok(&["_sqlx_savepoint_1", "_sqlx_savepoint_2", "_sqlx_savepoint_3"])
+        for _ in 0..2 {
+            let nested = self.innermost().begin().await.map_err(failure)?;
+            self.0.push(nested);
+        }
+        Ok(&["_sqlx_savepoint_1", "_sqlx_savepoint_2", "_sqlx_savepoint_3", "_sqlx_savepoint_4"])
     }
 
-    /// If the handler has kept a nested transaction open, sqlx counts a level more than there are
-    /// here, and sends no `COMMIT`. That cannot pass for success: the spare savepoints were made in
-    /// reverse, so the first `RELEASE` takes away the one that the second needs.
     async fn commit(mut self: Box<Self>) -> Result<(), DriverError> {
+        // The last spare savepoint is the outermost.
+        self.renew_savepoints("RELEASE _sqlx_savepoint_4").await?;
         while let Some(level) = self.0.pop() {
             level.commit().await.map_err(failure)?;
         }
@@ -108,6 +120,7 @@ impl Transaction for Levels {
     }
 
     async fn rollback(mut self: Box<Self>) -> Result<(), DriverError> {
+        self.renew_savepoints("ROLLBACK; BEGIN").await?;
         while let Some(level) = self.0.pop() {
             level.rollback().await.map_err(failure)?;
         }
@@ -120,7 +133,11 @@ impl Drop for Levels {
         let (false, Ok(runtime)) = (self.0.is_empty(), Handle::try_current()) else { return };
         let levels = mem::take(&mut self.0);
         runtime.spawn(async move {
-            let _ = timeout(CLOSE_TIMEOUT, levels[0].execute_unprepared(CLOSE)).await;
+            // sqlx first reports the errors of earlier statements, and sends nothing meanwhile.
+            let is_late = |error| failure(error).is_from_server();
+            let close =
+                async { while levels[0].execute_unprepared(CLOSE).await.is_err_and(is_late) {} };
+            let _ = timeout(CLOSE_TIMEOUT, close).await;
             // A level panics if it is dropped while one that the handler has kept runs a statement,
             // and two panics at once would abort the process.
             for level in levels {

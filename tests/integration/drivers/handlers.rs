@@ -83,9 +83,10 @@ async fn sea_orm_commits_nothing_while_a_nested_transaction_outlives_its_handler
             }
         });
         assert_eq!(app.gist(keyed("k")).await, gist);
+        assert_eq!(retry(&app).await, "201 ran");
         let nested = kept.lock().unwrap().take().unwrap();
         nested.execute_unprepared(ORDER).await.unwrap_err();
         nested.commit().await.unwrap_err();
-        assert_eq!((&*retry(&app).await, shop.orders().await), ("201 ran", 1));
+        assert_eq!(shop.orders().await, 1);
     }
 }
