@@ -23,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use tower_idempotency::{
     Attempt, IdempotencyLayer, MemoryStore, Record, Reply, Resolution, Scope,
     operator::{self, Operator},
+    reconciler_fn,
 };
 
 use crate::accounts::{Account, authenticate};
@@ -78,10 +79,9 @@ async fn state(
 #[tokio::main]
 async fn main() -> std::io::Result<()> {
     let provider = Provider::default();
-    let reconciler = {
-        let provider = provider.clone();
-        move |record| find_charge(provider.clone(), record)
-    };
+    let bank = provider.clone();
+    let reconciler =
+        reconciler_fn(move |record| find_charge(bank, record)).endpoint("POST /v1/charges");
     let scope = Scope::extension(|account: &Account| account.0);
     let layer = IdempotencyLayer::new(MemoryStore::new(), scope).require_key().reconciler(
         "charges",

@@ -61,11 +61,12 @@ pub mod fingerprint;
 pub mod headers;
 mod key;
 pub mod layer;
+mod quota;
 mod rejection;
-mod setting;
 pub mod store;
 #[cfg(feature = "postgres")]
 mod transactional;
+mod validate;
 mod wire;
 
 /// For implementing [`Store`] and [`Reconciler`].
@@ -82,8 +83,8 @@ pub use self::transactional::Transaction;
 #[doc(inline)]
 pub use self::{
     engine::{
-        Attempt, Doubt, Effect, Engine, NoteError, Reconciler, Record, Reply, Resolution,
-        SharedTransaction, TransactionUnavailable, job, operator,
+        Attempt, Doubt, Effect, Engine, NotDrained, NoteError, Reconciler, ReconcilerFn, Record,
+        Reply, Resolution, SharedTransaction, TransactionUnavailable, job, operator, reconciler_fn,
     },
     key::InvalidName,
     layer::{BodyDigest, Dialect, IdempotencyLayer, KeySource, Scope},

@@ -130,7 +130,7 @@ pub enum Code {
     ScopeInvalid,
     /// The body is nested too deeply.
     BodyTooDeep,
-    /// The body was cut off, came too slowly, or is not whole gRPC frames.
+    /// The body was cut off, or is not whole gRPC frames.
     BodyUnreadable,
     /// The body is too large.
     BodyTooLarge,
@@ -138,8 +138,12 @@ pub enum Code {
     StoreUnavailable,
     /// Too many operations are running or waiting.
     Overloaded,
-    /// A client-streaming or bidirectional gRPC call has a key.
+    /// A client-streaming or bidirectional gRPC call, or a Connect stream, has a key.
     StreamUnsupported,
+    /// The body stopped arriving.
+    BodyStalled,
+    /// The server's layers or routes are set up in a way that is not safe. Its log has the cause.
+    Misconfigured,
 }
 
 impl Code {
@@ -162,6 +166,8 @@ impl Code {
             Self::StoreUnavailable => "IDEMPOTENCY_STORE_UNAVAILABLE",
             Self::Overloaded => "IDEMPOTENCY_OVERLOADED",
             Self::StreamUnsupported => "IDEMPOTENCY_STREAM_UNSUPPORTED",
+            Self::BodyStalled => "IDEMPOTENCY_BODY_STALLED",
+            Self::Misconfigured => "IDEMPOTENCY_MISCONFIGURED",
         }
     }
 }

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tower_idempotency::{
     Code, IdempotencyLayer, KeySource, Record, Rejection, Reply, Resolution, Scope, SqliteStore,
     fingerprint::{InvalidPointer, Selection},
+    reconciler_fn,
 };
 
 use crate::{
@@ -44,7 +45,12 @@ pub(crate) fn layer(
         .rewrite_replay(say_not_new)
         .rewrite_rejection(speak_of_decisions)
         // No quiet period: `Journal::find` waits for any write that may still land.
-        .reconciler("decisions", Duration::ZERO, move |record| look_up(journal.clone(), record)))
+        .reconciler(
+            "decisions",
+            Duration::ZERO,
+            reconciler_fn(move |record| look_up(journal, record))
+                .endpoint("POST /v1/decisions/record"),
+        ))
 }
 
 fn say_not_new(response: &mut Response<Bytes>) {

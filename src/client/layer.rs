@@ -9,7 +9,7 @@ use tower_layer::Layer;
 use super::Retry;
 use crate::{
     headers::IDEMPOTENCY_KEY,
-    setting::{header_name, nonzero},
+    validate::{header_name, nonzero},
 };
 
 /// How long the budget remembers a request or a retry.

@@ -12,6 +12,7 @@ pub struct Evidence {
     pub(super) fingerprint: Option<Fingerprint>,
     pub(super) record: Option<(Fingerprint, Recorded)>,
     pub(super) settings_changed: bool,
+    pub(super) is_known_to_differ: bool,
     pub(super) failure_limit: FailureLimit,
     pub(super) budget: Option<Budget>,
 }
@@ -55,6 +56,7 @@ impl Evidence {
             fingerprint: None,
             record: None,
             settings_changed: false,
+            is_known_to_differ: false,
             failure_limit: FailureLimit::default(),
             budget: None,
         }
@@ -83,6 +85,12 @@ impl Evidence {
     /// Whether the record's fingerprint was taken under other settings than the request's.
     pub fn settings_changed(mut self, changed: bool) -> Self {
         self.settings_changed = changed;
+        self
+    }
+
+    /// Whether the request differs from the record's in something that fingerprints leave out.
+    pub(crate) fn known_to_differ(mut self, differs: bool) -> Self {
+        self.is_known_to_differ = differs;
         self
     }
 

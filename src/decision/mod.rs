@@ -43,6 +43,9 @@ pub fn decide(evidence: &Evidence) -> Decision {
     let Some((fingerprint, recorded)) = evidence.record else {
         return start(evidence, Reason::NoRecord);
     };
+    if evidence.is_known_to_differ {
+        return Decision::new(Reason::KeyReused);
+    }
     if fingerprint != submitted {
         let changed = evidence.settings_changed;
         return Decision::new(if changed { Reason::FingerprintChanged } else { Reason::KeyReused });

@@ -10,9 +10,11 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use super::{
-    attempt::Attempt,
+    attempt::{Attempt, Origin},
+    buffers::Buffer,
     context::Context,
     execution::Execution,
+    first_calls::{Leader, Role},
     hold::Hold,
     operations::Permit,
     reconciling,
@@ -39,8 +41,7 @@ pub(crate) struct Operation<'a> {
     /// Lets a conflict say what counts as content.
     pub(crate) fingerprinter: &'a Fingerprinter,
     pub(crate) span: &'a Span,
-    /// The attempt of a layer further out, which this request is already a part of.
-    pub(crate) outer: Option<Attempt>,
+    pub(crate) origin: Origin,
 }
 
 pub(crate) enum Admitted<T> {
@@ -67,6 +68,15 @@ pub(super) async fn admit<W: Work>(
     mut work: W,
 ) -> Result<Admitted<W::Output>, Rejection> {
     let (mut lost_races, mut wait_until, mut has_reconciled) = (0, None, false);
+    let mut leader = Leader::NOBODY;
+    if let Reading::NotRead = operation.reading {
+        match context.first_calls.join(&operation.id) {
+            Role::Leader(this) => leader = this,
+            Role::Follower(shared) => {
+                operation.reading = shared.await.unwrap_or(Ok(Reading::NotRead))?
+            }
+        }
+    }
     let decision = loop {
         let decision = decide(&operation.evidence(context));
         let is_unread = matches!(operation.reading, Reading::NotRead);
@@ -74,9 +84,13 @@ pub(super) async fn admit<W: Work>(
             Verdict::ReplaySafe if lost_races == MAX_LOST_RACES => {
                 return Err(rejections::in_flight());
             }
-            Verdict::ReplaySafe => match context.permit() {
+            Verdict::ReplaySafe => match context.permit(&operation.id) {
                 Ok(permit) => {
-                    match operation.execution(context, decision, permit).spawn(work).await {
+                    match operation
+                        .execution(context, decision, permit, &mut leader)
+                        .spawn(work)
+                        .await
+                    {
                         Some(Answer::Ran(output)) => return Ok(Admitted::Ran(output)),
                         Some(Answer::Rejected(rejection)) => return Err(rejection),
                         Some(Answer::LostRace(lost)) => {
@@ -88,11 +102,11 @@ pub(super) async fn admit<W: Work>(
                     }
                 }
                 // The key may have a response, and replays go on under overload.
-                Err(_) if is_unread => context.records.read(&operation.id).await?,
+                Err(_) if is_unread => read_for_all(context, &operation.id, &mut leader).await?,
                 Err(overloaded) => return Err(overloaded),
             },
             // Replays also go on once the scope's budget is spent.
-            _ if is_unread => context.records.read(&operation.id).await?,
+            _ if is_unread => read_for_all(context, &operation.id, &mut leader).await?,
             // Waiting and reconciling are boxed, to keep the future of every request small.
             Verdict::Brake if decision.reason() == Reason::InFlight => {
                 let until = *wait_until.get_or_insert(Instant::now() + context.settings.wait);
@@ -100,7 +114,7 @@ pub(super) async fn admit<W: Work>(
                     break decision;
                 }
                 lost_races = 0;
-                let _permit = context.permit()?;
+                let _permit = context.permit(&operation.id)?;
                 let Operation { id, reading, .. } = &operation;
                 match Box::pin(context.waiters.wait(&context.records, id, reading, until)).await {
                     Some(reading) => reading,
@@ -117,6 +131,16 @@ pub(super) async fn admit<W: Work>(
     };
     telemetry::decided(operation.span, decision);
     operation.answer_without_running(context, decision)
+}
+
+async fn read_for_all(
+    context: &Context,
+    id: &RecordId,
+    leader: &mut Leader,
+) -> Result<Reading, Rejection> {
+    let reading = context.records.read(id).await;
+    leader.share(&reading);
+    reading
 }
 
 impl Operation<'_> {
@@ -136,10 +160,22 @@ impl Operation<'_> {
         }
     }
 
-    fn execution(&self, context: &Arc<Context>, decision: Decision, permit: Permit) -> Execution {
+    fn execution(
+        &self,
+        context: &Arc<Context>,
+        decision: Decision,
+        permit: Permit,
+        leader: &mut Leader,
+    ) -> Execution {
         let hold = Hold::new(context.clone(), self.id.clone(), &self.request, &self.reading);
-        let attempt = Attempt::new(hold, self.outer.clone());
-        Execution { attempt, decision, span: self.span.clone(), permit }
+        let attempt = Attempt::new(hold, self.origin.clone());
+        Execution {
+            attempt,
+            decision,
+            span: self.span.clone(),
+            permit,
+            leader: mem::replace(leader, Leader::NOBODY),
+        }
     }
 
     fn answer_without_running<T>(
@@ -152,8 +188,13 @@ impl Operation<'_> {
         };
         Err(match (decision.reason(), &record.data.phase) {
             (Reason::Committed, Phase::Committed(reply)) => {
-                let (reply, protocol) = (reply.clone(), record.protocol());
+                let (mut reply, protocol) = (reply.clone(), record.protocol());
                 if protocol == self.request.protocol {
+                    if Buffer::is_needed_for(reply.len()) {
+                        let mut buffer = context.buffer(self.id.scope());
+                        buffer.grow_to(reply.len())?;
+                        reply = buffer.hold(reply);
+                    }
                     return Ok(Admitted::Replay(record, reply));
                 }
                 rejections::not_stored(&record, format_args!("it is {protocol}"))

@@ -1,7 +1,9 @@
 //! What a handler knows of its attempt, and can say about it.
 
 use std::{
-    fmt,
+    any::Any,
+    fmt, iter,
+    sync::atomic::{AtomicBool, Ordering},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
@@ -9,13 +11,13 @@ use super::{
     context::Context,
     hold::{Hold, WriteError},
     outcome::{Effect, Ending, Marks, Mode, Outcome, judge},
-    record::derived_key,
+    record::{derived_key, stable_key},
     rejections,
 };
 use crate::{
     fingerprint::Fingerprint,
     rejection::Rejection,
-    store::{RecordId, StoreError},
+    store::{RecordId, StoreError, Version},
 };
 
 /// A note is rewritten with every renewal, so it stays small.
@@ -46,9 +48,22 @@ struct Inner {
     fingerprint: Fingerprint,
     number: u32,
     marks: Mutex<Marks>,
-    /// The attempt of a layer further out, which this one runs within.
-    outer: Option<Attempt>,
+    has_ended: AtomicBool,
+    origin: Origin,
 }
+
+/// Where an attempt's request came from.
+#[derive(Clone, Default)]
+pub(crate) struct Origin {
+    /// The attempt of a layer further out, which the request is already a part of.
+    pub(crate) outer: Option<Attempt>,
+    /// The settings of the layer that claims it, for the layers inside to compare with their own.
+    pub(crate) layer: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+/// Tells one attempt from every other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct AttemptId(Version);
 
 impl Attempt {
     /// The idempotency key.
@@ -74,10 +89,24 @@ impl Attempt {
         derived_key(self.id(), self.0.fingerprint, label)
     }
 
+    /// Like [`derived_key`](Self::derived_key), but the same whatever the request's content.
+    ///
+    /// Use it in transactional mode. A crash there leaves no record, so nothing stops a retry with
+    /// other content, or after a deploy that changed what counts as content.
+    pub fn stable_key(&self, label: &str) -> String {
+        stable_key(self.id(), label)
+    }
+
     /// Names the resource that this attempt created, for conflicts and operators to point to. It is
     /// stored with the record's next write.
+    ///
+    /// As after a note, no status can then say that the attempt had no effect.
     pub fn set_resource_id(&self, id: impl Into<String>) {
         self.0.hold.set_resource_id(id.into());
+        // A rollback undoes the resource too.
+        if self.mode() != Mode::Transactional {
+            self.marks().begin_work();
+        }
     }
 
     /// Says what the effect is if the handler now returns, in place of what its status or error would
@@ -119,9 +148,16 @@ impl Attempt {
 }
 
 impl Attempt {
-    pub(super) fn new(hold: Hold, outer: Option<Self>) -> Self {
+    pub(super) fn new(hold: Hold, origin: Origin) -> Self {
         let (fingerprint, number) = hold.inspect(|data| (data.request.fingerprint, data.attempts));
-        Self(Arc::new(Inner { hold, fingerprint, number, marks: Mutex::default(), outer }))
+        Self(Arc::new(Inner {
+            hold,
+            fingerprint,
+            number,
+            marks: Mutex::default(),
+            has_ended: false.into(),
+            origin,
+        }))
     }
 
     pub(super) fn hold(&self) -> &Hold {
@@ -130,6 +166,28 @@ impl Attempt {
 
     pub(crate) fn id(&self) -> &RecordId {
         self.0.hold.id()
+    }
+
+    pub(crate) fn attempt_id(&self) -> AttemptId {
+        AttemptId(self.0.hold.owner())
+    }
+
+    pub(crate) fn outer(&self) -> Option<&Self> {
+        self.0.origin.outer.as_ref()
+    }
+
+    /// This attempt, and then those further out.
+    pub(crate) fn with_outer_ones(&self) -> impl Iterator<Item = &Self> {
+        iter::successors(Some(self), |attempt| attempt.outer())
+    }
+
+    pub(crate) fn layer<T: Any>(&self) -> Option<&T> {
+        self.0.origin.layer.as_ref()?.downcast_ref()
+    }
+
+    /// A clone can outlive its handler, and then protects nothing.
+    pub(crate) fn is_running(&self) -> bool {
+        !self.0.has_ended.load(Ordering::Relaxed)
     }
 
     pub(crate) fn mode(&self) -> Mode {
@@ -148,10 +206,10 @@ impl Attempt {
 
     /// The outcome of this attempt, now that its handler has ended.
     pub(crate) fn end(&self, ending: Ending) -> Outcome {
+        self.0.has_ended.store(true, Ordering::Relaxed);
         let outcome = judge(self.mode(), ending, *self.marks());
         // The outer handler no longer has its own attempt, so it cannot say this itself.
-        if let (Some(outer), Effect::Committed | Effect::Unknown) =
-            (&self.0.outer, outcome.effect())
+        if let (Some(outer), Effect::Committed | Effect::Unknown) = (self.outer(), outcome.effect())
         {
             outer.marks().begin_work();
         }

@@ -1,10 +1,16 @@
 //! What every part of the engine is given: the settings, the store and the process's counters.
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
+
+use bytes::Bytes;
 
 use super::{
     budget::Budgets,
+    buffers::Buffer,
+    first_calls::FirstCalls,
     operations::{Operations, Permit},
+    outcome::Mode,
+    record::Data,
     records::Records,
     rejections,
     settings::Settings,
@@ -12,6 +18,7 @@ use super::{
 };
 use crate::{
     key::InvalidName,
+    quota::Quota,
     rejection::Rejection,
     store::{RecordId, Store, TransactionalStore},
 };
@@ -24,6 +31,8 @@ pub(super) struct Context {
     /// The same store as that of `records`, in transactional mode.
     pub(super) transactions: Option<Arc<dyn TransactionalStore>>,
     pub(super) operations: Arc<Operations>,
+    pub(super) buffered: Arc<Quota>,
+    pub(super) first_calls: Arc<FirstCalls>,
     pub(super) budgets: Arc<Budgets>,
     pub(super) waiters: Arc<Waiters>,
 }
@@ -35,6 +44,8 @@ impl Context {
             records: Records::new(store),
             transactions: None,
             operations: Arc::default(),
+            buffered: Arc::default(),
+            first_calls: Arc::default(),
             budgets: Arc::default(),
             waiters: Arc::default(),
         }
@@ -44,9 +55,37 @@ impl Context {
         RecordId::new(&self.settings.namespace, scope, key)
     }
 
+    /// `claimed` is the record as an attempt of `outer` has claimed it.
+    pub(super) fn setting_overridden_by(
+        &self,
+        outer: &Self,
+        claimed: &Data,
+    ) -> Option<&'static str> {
+        let reconciler = self.settings.reconciler_at(&claimed.request);
+        let kept_for = |context: &Self| context.records.retention.unwrap_or(Duration::MAX);
+        match (self.settings.mode, outer.settings.mode) {
+            (Mode::Transactional, Mode::Lease) => Some("transactional mode"),
+            _ if kept_for(self) > kept_for(outer) => Some("longer retention"),
+            _ => reconciler
+                .filter(|it| claimed.reconciler.as_ref() != Some(&it.name))
+                .map(|_| "reconciler"),
+        }
+    }
+
     /// A place among the operations that may run or wait at once.
-    pub(super) fn permit(&self) -> Result<Permit, Rejection> {
-        self.operations.admit(self.settings.max_operations).ok_or_else(rejections::overloaded)
+    pub(super) fn permit(&self, id: &RecordId) -> Result<Permit, Rejection> {
+        self.operations
+            .admit(id.scope(), self.settings.max_operations)
+            .ok_or_else(rejections::overloaded)
+    }
+
+    pub(super) fn buffer(&self, scope: &str) -> Buffer {
+        Buffer::new(self.buffered.clone(), scope, self.settings.max_buffered_bytes)
+    }
+
+    /// Counts bytes that cannot be turned away any more, for as long as the result lives.
+    pub(super) fn count_as_buffered(&self, scope: &str, bytes: Bytes) -> Bytes {
+        if Buffer::is_needed_for(bytes.len()) { self.buffer(scope).hold(bytes) } else { bytes }
     }
 }
 

@@ -9,16 +9,14 @@ use tracing::{Instrument, Span};
 
 use super::{
     attempt::Attempt,
+    first_calls::Leader,
     operations::Permit,
     outcome::{Effect, Ending, Exit, Stop},
     records::Reading,
     rejections, telemetry,
     work::{Answer, Caller, Delivery, Finished, Work},
 };
-use crate::{
-    decision::Decision,
-    store::{StoreError, Written},
-};
+use crate::{decision::Decision, store::Written};
 
 /// An attempt that `decide` has allowed, and that has written nothing yet.
 pub(super) struct Execution {
@@ -27,6 +25,8 @@ pub(super) struct Execution {
     pub(super) decision: Decision,
     pub(super) span: Span,
     pub(super) permit: Permit,
+    /// For the requests with the same key that wait to hear what the claim finds.
+    pub(super) leader: Leader,
 }
 
 impl Execution {
@@ -37,12 +37,16 @@ impl Execution {
         async { answer.await.ok() }
     }
 
-    async fn run<W: Work>(self, work: W, mut caller: Caller<W>) {
+    async fn run<W: Work>(mut self, work: W, mut caller: Caller<W>) {
         let hold = self.attempt.hold();
         match hold.acquire().await {
-            Ok(Written::Applied) => telemetry::decided(&self.span, self.decision),
+            Ok(Written::Applied) => {
+                self.leader.resign();
+                telemetry::decided(&self.span, self.decision);
+            }
             Ok(lost) => {
                 let reading = Reading::after(hold.id(), lost);
+                self.leader.share(&reading);
                 // The caller may claim again at once, and needs the permit for that.
                 drop(self.permit);
                 return caller.send(match reading {
@@ -50,8 +54,19 @@ impl Execution {
                     Err(rejection) => Answer::Rejected(rejection),
                 });
             }
-            // Rare paths are boxed, here and below, to keep the task of every request small.
-            Err(error) => return Box::pin(give_up(&self.attempt, work, caller, error)).await,
+            Err(error) => {
+                let may_have_landed = !error.changed_nothing();
+                let rejection = rejections::store_unavailable(error);
+                self.leader.share(&Err(rejection.clone()));
+                // The work holds the request and the inner service's readiness, and a withdrawal may take long.
+                drop(work);
+                caller.send(Answer::Rejected(rejection));
+                if may_have_landed {
+                    // Rare paths are boxed, here and below, to keep the task of every request small.
+                    Box::pin(hold.withdraw()).await;
+                }
+                return;
+            }
         }
         let finished = {
             let handler = pin!(work.run(self.attempt.clone(), &mut caller));
@@ -59,17 +74,6 @@ impl Execution {
         };
         let finished = finished.unwrap_or_else(|stop| stopped(&self.attempt, stop));
         settle(&self.attempt, finished, caller).await;
-    }
-}
-
-/// Answers a caller whose handler never started, and frees the claim in case it landed.
-async fn give_up<W: Work>(attempt: &Attempt, work: W, mut caller: Caller<W>, error: StoreError) {
-    // The work holds the request and the inner service's readiness, which the withdrawal does not need.
-    drop(work);
-    let may_have_landed = !error.changed_nothing();
-    caller.send(Answer::Rejected(rejections::store_unavailable(error)));
-    if may_have_landed {
-        attempt.hold().withdraw().await;
     }
 }
 

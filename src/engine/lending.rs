@@ -8,8 +8,7 @@ use std::{
 
 use tokio::sync::{OwnedMappedMutexGuard, OwnedMutexGuard};
 
-use super::attempt::Attempt;
-use crate::store::OpenTransaction;
+use super::{attempt::Attempt, hold::Shareable};
 
 /// The transaction that holds the attempt's record in transactional mode, on any database driver.
 ///
@@ -19,7 +18,7 @@ use crate::store::OpenTransaction;
 ///
 /// Do not commit or roll it back; the response decides. With axum it is an extractor, and elsewhere it
 /// comes from [`Attempt::shared_transaction`].
-pub struct SharedTransaction<C>(OwnedMappedMutexGuard<Option<Box<dyn OpenTransaction>>, C>);
+pub struct SharedTransaction<C>(OwnedMappedMutexGuard<Option<Shareable>, C>);
 
 impl<C> Deref for SharedTransaction<C> {
     type Target = C;
@@ -71,7 +70,7 @@ impl Attempt {
         let slot = self.hold().transaction_slot();
         let slot = slot.ok_or(TransactionUnavailable(Cause::LeaseMode))?;
         let guard = slot.try_lock_owned().map_err(|_| TransactionUnavailable(Cause::Borrowed))?;
-        OwnedMutexGuard::try_map(guard, |slot| slot.as_mut()?.connection().downcast_mut())
+        OwnedMutexGuard::try_map(guard, |slot| slot.as_mut()?.get().connection().downcast_mut())
             .map(SharedTransaction)
             .map_err(|slot| match *slot {
                 Some(_) => TransactionUnavailable(Cause::OtherDriver(type_name::<C>())),

@@ -6,8 +6,12 @@
 mod admission;
 mod attempt;
 mod budget;
+mod buffers;
 mod context;
 mod execution;
+mod first_calls;
+pub(crate) mod hashing;
+mod health;
 mod hold;
 pub mod job;
 mod lending;
@@ -15,6 +19,7 @@ mod operations;
 pub mod operator;
 mod outcome;
 mod reconciler;
+mod reconciler_fn;
 mod reconciling;
 mod record;
 mod records;
@@ -36,18 +41,23 @@ use serde::{Serialize, de::DeserializeOwned};
 pub(crate) use self::record::rfc3339;
 pub(crate) use self::{
     admission::{Admitted, Operation},
+    attempt::{AttemptId, Origin},
+    buffers::Buffer,
     outcome::{Ending, Exit, Mode, Outcome},
     record::{Protocol, Request},
-    rejections::{not_stored, unreadable},
+    records::Reading,
+    rejections::{misconfigured, not_stored, unreadable},
     telemetry::{rejected, span},
-    timing::within,
+    timing::{within, within_window},
     work::{Caller, Delivery, Finished, Work},
 };
 pub use self::{
     attempt::{Attempt, NoteError},
     lending::{SharedTransaction, TransactionUnavailable},
+    operations::NotDrained,
     outcome::Effect,
     reconciler::{Reconciler, Resolution},
+    reconciler_fn::{ReconcilerFn, reconciler_fn},
     record::{Doubt, Record},
     reply::Reply,
 };
@@ -55,15 +65,14 @@ use self::{
     context::Context,
     job::{Completed, Job, JobError},
     operator::Operator,
-    records::Reading,
     settings::Settings,
     sweep::Sweep,
 };
 use crate::{
     key::InvalidName,
     rejection::Rejection,
-    setting::nonzero,
     store::{RecordId, Store, TransactionalStore},
+    validate::nonzero,
 };
 
 /// Runs each keyed operation at most once, over one store.
@@ -135,7 +144,7 @@ impl Engine {
         Sweep::new(self.0.clone(), nonzero(interval, "sweep interval")).run()
     }
 
-    /// The operator API. Records that it settles get this engine's retention.
+    /// The operator API. A record that it settles is kept for the retention of its own route.
     pub fn operator(&self) -> Operator {
         Operator::new(self.0.clone())
     }
@@ -144,8 +153,20 @@ impl Engine {
     ///
     /// An operation outlives a caller that disconnects, so a server's graceful shutdown does not
     /// wait for it. Call this after that shutdown, or its outcome is left unknown.
+    ///
+    /// An outcome that the store has not taken is retried for as long as the store is down, and this
+    /// waits for that too. [`drain_within`](Self::drain_within) sets a limit.
     pub async fn drain(&self) {
         self.0.operations.idle().await;
+    }
+
+    /// Like [`drain`](Self::drain), for at most `limit`.
+    ///
+    /// # Errors
+    ///
+    /// If operations are left. Each outcome that is known and not yet written is then logged as an error.
+    pub async fn drain_within(&self, limit: Duration) -> Result<(), NotDrained> {
+        self.0.operations.idle_within(limit).await
     }
 
     /// How many operations are running or waiting.
@@ -165,6 +186,8 @@ impl Engine {
         self.configure(|context| {
             context.settings.mode = Mode::Transactional;
             context.transactions = Some(store);
+            // Transactions come from the application's pool, which can run dry while the store is well.
+            context.records.health = Arc::default();
         })
     }
 
@@ -176,9 +199,23 @@ impl Engine {
         self.0.id(scope, key)
     }
 
-    /// Whether `attempt`'s claim also protects what this engine would run.
-    pub(crate) async fn has_claim_of(&self, attempt: &Attempt) -> Result<bool, Rejection> {
+    pub(crate) fn buffer(&self, scope: &str) -> Buffer {
+        self.0.buffer(scope)
+    }
+
+    pub(crate) async fn has_record(&self, id: &RecordId) -> Result<bool, Rejection> {
+        Ok(self.0.records.read(id).await?.record().is_some())
+    }
+
+    /// Whether `attempt`'s record is in this engine's store.
+    pub(crate) async fn has_record_of(&self, attempt: &Attempt) -> Result<bool, Rejection> {
         attempt.is_claimed_on(&self.0).await
+    }
+
+    /// A setting of this engine that safety depends on, and that the claim of `outer` does not honour.
+    pub(crate) fn setting_overridden_by(&self, outer: &Attempt) -> Option<&'static str> {
+        let hold = outer.hold();
+        hold.inspect(|data| self.0.setting_overridden_by(hold.context(), data))
     }
 
     pub(crate) fn first_reading(

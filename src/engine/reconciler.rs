@@ -15,28 +15,26 @@ use crate::BoxError;
 /// It is asked when a retry arrives and by [`Engine::sweep`](crate::Engine::sweep), perhaps by several replicas at once, so
 /// it should look and not act. If it errors, panics or times out, the record stays unknown.
 ///
-/// An async closure is a reconciler:
-///
-/// ```
-/// use std::time::Duration;
-/// use tower_idempotency::{Engine, MemoryStore, Record, Reply, Resolution};
-///
-/// # async fn find_charge(key: &str) -> std::io::Result<Option<String>> { Ok(None) }
-/// let engine = Engine::new(MemoryStore::new()).reconciler(
-///     "charges",
-///     Duration::from_secs(120),
-///     |record: Record| async move {
-///         Ok(match find_charge(&record.derived_key("charge")).await? {
-///             Some(id) => Resolution::Applied(Reply::value(&id)?),
-///             None => Resolution::NotApplied,
-///         })
-///     },
-/// );
-/// ```
+/// Make one of an async closure with [`reconciler_fn`](crate::reconciler_fn), or implement this trait.
+/// A closure that borrows nothing and fails with a boxed error is also one as it is.
 #[async_trait]
 pub trait Reconciler: Send + Sync + 'static {
     /// Says what became of `record`'s latest attempt.
     async fn reconcile(&self, record: Record) -> Result<Resolution, BoxError>;
+
+    /// Whether it can find the effects of this endpoint: a method and a full path, or `JOB` and a
+    /// job's name. It is never asked about others. By default it answers for all that its engine runs.
+    fn answers_for(&self, method: &str, path: &str) -> bool {
+        let _ = (method, path);
+        true
+    }
+
+    /// Whether a retry also asks it about a record that was claimed before its route had a reconciler.
+    ///
+    /// The default is no, because that handler may not have left the trail that this one looks for.
+    fn adopts_older_records(&self) -> bool {
+        false
+    }
 }
 
 #[async_trait]

@@ -23,7 +23,7 @@ pub(super) async fn for_retry(context: &Context, reading: Reading) -> Result<Rea
     if context.settings.reconciler_for(record).is_none() {
         return Ok(reading);
     }
-    let _permit = context.permit()?;
+    let _permit = context.permit(&record.id)?;
     let Some(data) = ask(context, record).await else { return Ok(reading) };
     match write(&context.records, record, &data).await.map_err(rejections::store_unavailable)? {
         Ok(entry) => Reading::of(&record.id, Some(entry)),

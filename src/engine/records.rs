@@ -5,9 +5,10 @@ use std::{sync::Arc, time::Duration};
 use futures_util::FutureExt;
 
 use super::{
-    record::{Data, Phase, Record, Request, codec},
+    health::Health,
+    record::{Data, Record, Request, Retention, codec},
     rejections,
-    telemetry::{self, StoreTimer},
+    telemetry::StoreTimer,
     timing::within,
 };
 use crate::{
@@ -74,13 +75,18 @@ pub(super) struct Records {
     store: Arc<dyn Store>,
     /// How long one call may take.
     pub(super) timeout: Duration,
-    /// How long a settled record is kept. `None` is for ever.
-    pub(super) retention: Option<Duration>,
+    pub(super) retention: Retention,
+    pub(super) health: Arc<Health>,
 }
 
 impl Records {
     pub(super) fn new(store: Arc<dyn Store>) -> Self {
-        Self { retention: store.default_retention(), timeout: Duration::from_secs(5), store }
+        Self {
+            retention: store.default_retention(),
+            timeout: Duration::from_secs(5),
+            health: Arc::default(),
+            store,
+        }
     }
 
     /// Whether both were made from one store value. Two values may still reach one database.
@@ -101,11 +107,12 @@ impl Records {
         let timer = StoreTimer::start(name);
         within(self.timeout, call).map(move |result| {
             timer.stop();
-            result.unwrap_or_else(|| Err(self.too_slow())).inspect_err(|error| {
-                if !error.is_invalid_cursor() {
-                    telemetry::store_failed(name, error);
-                }
-            })
+            let result = result.unwrap_or_else(|| Err(self.too_slow()));
+            match &result {
+                Err(error) if !error.is_invalid_cursor() => self.health.failed(name, error),
+                _ => self.health.succeeded(),
+            }
+            result
         })
     }
 
@@ -118,7 +125,9 @@ impl Records {
         let result = within(self.timeout, commit).await;
         timer.stop();
         let result = result.unwrap_or_else(|| Err(TransactionError::InDoubt(self.too_slow())));
-        result.inspect_err(|error| telemetry::store_failed("commit", error))
+        result
+            .inspect(|()| self.health.succeeded())
+            .inspect_err(|error| self.health.report("commit", error))
     }
 
     fn too_slow(&self) -> StoreError {
@@ -126,6 +135,7 @@ impl Records {
     }
 
     pub(super) async fn entry(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
+        let _pass = self.health.try_pass()?;
         self.call("read", self.store.read(id)).await
     }
 
@@ -172,14 +182,12 @@ impl Records {
 
     /// Encodes a record, with the life that its phase gives it.
     pub(super) fn encode(&self, data: &Data, version: Version) -> Write {
-        match data.phase {
-            _ if data.is_free() => self.tombstone(version),
-            Phase::InFlight { .. } | Phase::Unconfirmed(_) => {
-                Write::unsettled(codec::encode(data), version)
-            }
-            Phase::Committed(_) | Phase::Failed | Phase::Released => {
-                Write::settled(codec::encode(data), version, self.retention)
-            }
+        if data.is_free() {
+            self.tombstone(version)
+        } else if data.phase.is_unsettled() {
+            Write::unsettled(codec::encode(data), version)
+        } else {
+            Write::settled(codec::encode(data), version, data.retention.unwrap_or(self.retention))
         }
     }
 

@@ -111,8 +111,25 @@ pub(crate) fn unreadable(id: &RecordId, cause: impl fmt::Display) -> Rejection {
     Rejection::not_now(Code::StoreUnavailable, "the record of its idempotency key is unreadable")
 }
 
+/// A mistake in the server's set-up. The client is not to blame, and is told so.
+pub(crate) fn misconfigured(cause: impl fmt::Display) -> Rejection {
+    tracing::error!(%cause, "the idempotency layer is set up wrongly");
+    let message = format!(
+        "Nothing ran, because the server is set up wrongly: {cause}. The request is not at fault. \
+         Send it again with the same key once the server has been corrected."
+    );
+    Rejection::new(Code::Misconfigured, message)
+}
+
 pub(super) fn overloaded() -> Rejection {
     Rejection::not_now(Code::Overloaded, "the server has too many operations in progress")
+}
+
+pub(super) fn too_much_buffered() -> Rejection {
+    Rejection::not_now(
+        Code::Overloaded,
+        "the server holds too many requests and responses in memory",
+    )
 }
 
 pub(super) fn rolled_back(rollback: Rollback) -> Rejection {

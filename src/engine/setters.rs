@@ -10,8 +10,11 @@ use super::{
 use crate::{
     decision::FailureLimit,
     key::Part,
-    setting::{CENTURY, nonzero},
+    validate::{CENTURY, nonzero},
 };
+
+/// A shorter lease would lapse while a durable store was still writing the claim.
+const MIN_LEASE: Duration = Duration::from_millis(50);
 
 /// Settings. Each panics at once on a value that makes no sense, such as a zero lease.
 impl Engine {
@@ -27,10 +30,11 @@ impl Engine {
 
     /// How long a key stays in flight after its owner was last heard from. The default is 30 s.
     ///
-    /// The lease is renewed while the handler runs, so it need not cover the handler's run time.
+    /// The lease is renewed while the handler runs, so it need not cover the handler's run time. One
+    /// below 50 ms counts as 50 ms.
     #[track_caller]
     pub fn lease(self, lease: Duration) -> Self {
-        let lease = nonzero(lease, "lease");
+        let lease = nonzero(lease, "lease").max(MIN_LEASE);
         self.configure(|context| context.settings.lease = lease)
     }
 
@@ -79,7 +83,7 @@ impl Engine {
 
     /// How long one store call may take. The default is 5 s.
     ///
-    /// A final write that fails is retried in the background for six times as long.
+    /// A final write that fails is retried in the background until the store answers.
     #[track_caller]
     pub fn store_timeout(self, timeout: Duration) -> Self {
         let timeout = nonzero(timeout, "store timeout");
@@ -87,10 +91,22 @@ impl Engine {
     }
 
     /// How many operations may run or wait at once, across all clones. The default is 65,536.
+    ///
+    /// The last quarter is kept for scopes that have few, so that no scope can shut the others out.
     #[track_caller]
     pub fn max_operations(self, operations: usize) -> Self {
         assert!(operations > 0, "the limit on operations must not be zero");
         self.configure(|context| context.settings.max_operations = operations)
+    }
+
+    /// How many bytes of requests and responses may be in memory at once, across all clones. The
+    /// default is 512 MiB. Scopes share it as they do [`max_operations`](Self::max_operations).
+    ///
+    /// Past it, requests and replays of more than 4 KiB are answered `OVERLOADED`.
+    #[track_caller]
+    pub fn max_buffered_bytes(self, bytes: usize) -> Self {
+        assert!(bytes > 0, "the limit on buffered bytes must not be zero");
+        self.configure(|context| context.settings.max_buffered_bytes = bytes)
     }
 
     /// The largest response body or job result that is stored, in bytes. The default is 4 MiB.
@@ -103,7 +119,8 @@ impl Engine {
     /// Installs what finds out whether an unknown effect happened.
     ///
     /// Records carry the `name`, so that [`sweep`](Self::sweep) takes only this reconciler's; keep it
-    /// the same across deploys.
+    /// the same across deploys. Unless the engine runs only one kind of operation, bind the reconciler
+    /// to its endpoints, as [`reconciler_fn`](crate::reconciler_fn) shows.
     ///
     /// A call that a dead handler had already sent may still land. So [`Resolution::NotApplied`]
     /// counts only once `quiet_period` has passed since the handler stopped: make it longer than such

@@ -2,7 +2,12 @@
 
 use std::time::Duration;
 
-use super::{budget::Budget, outcome::Mode, reconciler::NamedReconciler, record::Record};
+use super::{
+    budget::Budget,
+    outcome::Mode,
+    reconciler::NamedReconciler,
+    record::{Record, Request},
+};
 use crate::decision::FailureLimit;
 
 #[derive(Clone, Debug)]
@@ -16,6 +21,7 @@ pub(crate) struct Settings {
     pub(super) run_timeout: Duration,
     pub(super) reconciler_timeout: Duration,
     pub(super) max_operations: usize,
+    pub(super) max_buffered_bytes: usize,
     pub(crate) max_response_size: usize,
     pub(super) reconciler: Option<NamedReconciler>,
 }
@@ -32,6 +38,7 @@ impl Default for Settings {
             run_timeout: Duration::from_mins(10),
             reconciler_timeout: Duration::from_secs(30),
             max_operations: 65_536,
+            max_buffered_bytes: 512 << 20,
             max_response_size: 4 << 20,
             reconciler: None,
         }
@@ -39,9 +46,18 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// The reconciler that may answer for `record`. A record from before there was one is adopted.
+    /// The reconciler, if it answers for the endpoint or the job of `request`.
+    pub(super) fn reconciler_at(&self, request: &Request) -> Option<&NamedReconciler> {
+        let named = self.reconciler.as_ref()?;
+        let (method, path) = request.method_and_path();
+        named.reconciler.answers_for(method, path).then_some(named)
+    }
+
+    /// The reconciler, if it may answer for `record`.
     pub(super) fn reconciler_for(&self, record: &Record) -> Option<&NamedReconciler> {
-        let reconciler = self.reconciler.as_ref()?;
-        record.reconciler().is_none_or(|name| name == reconciler.name).then_some(reconciler)
+        self.reconciler_at(&record.data.request).filter(|named| match record.reconciler() {
+            Some(name) => name == named.name,
+            None => named.reconciler.adopts_older_records(),
+        })
     }
 }

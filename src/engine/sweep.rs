@@ -93,9 +93,10 @@ impl Sweep {
     }
 
     fn takes(&self, record: &Record) -> bool {
-        self.context.settings.reconciler.as_ref().is_some_and(|reconciler| {
-            record.reconciler() == Some(&reconciler.name) && reconciler.quiet_left(record).is_zero()
-        })
+        let reconciler = self.context.settings.reconciler_for(record);
+        // A record without a name may be any route's, and only a retry shows that it is this engine's.
+        record.reconciler().is_some()
+            && reconciler.is_some_and(|it| it.quiet_left(record).is_zero())
     }
 
     /// Whether this sweep settled `record`.

@@ -62,6 +62,14 @@ pub(super) fn lease_lost(id: &RecordId) {
     count!("idempotency_lost_leases_total");
 }
 
+pub(super) fn record_vanished(id: &RecordId) {
+    tracing::error!(
+        ?id,
+        "the store has lost a record that was in flight; other keys may run twice"
+    );
+    count!("idempotency_lost_data_total", "what" => "record");
+}
+
 pub(super) fn reconciled(answer: &'static str) {
     count!("idempotency_reconciliations_total", "answer" => answer);
 }
@@ -71,8 +79,20 @@ pub(super) fn unreadable(id: &RecordId, cause: impl fmt::Display) {
     count!("idempotency_unreadable_records_total");
 }
 
-pub(super) fn store_failed(operation: &'static str, error: &(dyn Error + 'static)) {
-    tracing::error!(operation, cause = causes(error), "a call to the idempotency store failed");
+/// `left_out` is how many failures have gone without a log line, or `None` if this one does too.
+pub(super) fn store_failed(
+    operation: &'static str,
+    error: &(dyn Error + 'static),
+    left_out: Option<u64>,
+) {
+    if let Some(left_out) = left_out {
+        tracing::error!(
+            operation,
+            cause = causes(error),
+            left_out,
+            "a call to the idempotency store failed"
+        );
+    }
     count!("idempotency_store_errors_total", "operation" => operation);
 }
 

@@ -1,9 +1,17 @@
 //! Time limits and pauses.
 
-use std::{future::poll_fn, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use futures_util::FutureExt;
-use tokio::{task::coop::unconstrained, time::sleep};
+use tokio::{
+    task::coop::{Unconstrained, unconstrained},
+    time::{Sleep, sleep},
+};
 
 /// The output of `future`, unless it takes longer than `limit`.
 ///
@@ -14,14 +22,31 @@ pub(crate) fn within<F: Future + Unpin>(
     mut future: F,
 ) -> impl Future<Output = Option<F::Output>> {
     let mut timer = None;
-    poll_fn(move |cx| {
-        if let Poll::Ready(output) = future.poll_unpin(cx) {
-            return Poll::Ready(Some(output));
-        }
-        // Unconstrained, so that a busy future cannot use up the turn that the timer needs.
-        let timer = timer.get_or_insert_with(|| Box::pin(unconstrained(sleep(limit))));
-        timer.poll_unpin(cx).map(|()| None)
-    })
+    poll_fn(move |cx| poll_within(&mut timer, limit, &mut future, cx))
+}
+
+/// The same, with a timer that the caller keeps, so that several futures can share one limit.
+pub(crate) fn within_window<F: Future + Unpin>(
+    timer: &mut Option<Timer>,
+    limit: Duration,
+    mut future: F,
+) -> impl Future<Output = Option<F::Output>> {
+    poll_fn(move |cx| poll_within(timer, limit, &mut future, cx))
+}
+
+/// Unconstrained, so that a busy future cannot use up the turn that the timer needs.
+type Timer = Pin<Box<Unconstrained<Sleep>>>;
+
+fn poll_within<F: Future + Unpin>(
+    timer: &mut Option<Timer>,
+    limit: Duration,
+    future: &mut F,
+    cx: &mut Context<'_>,
+) -> Poll<Option<F::Output>> {
+    if let Poll::Ready(output) = future.poll_unpin(cx) {
+        return Poll::Ready(Some(output));
+    }
+    timer.get_or_insert_with(|| Box::pin(unconstrained(sleep(limit)))).poll_unpin(cx).map(|()| None)
 }
 
 /// Pauses that double up to a ceiling.
@@ -45,4 +70,9 @@ impl Backoff {
     pub(super) async fn pause(&mut self) {
         sleep(self.next()).await;
     }
+}
+
+/// Between half of `pause` and all of it, so that calls that failed together are not retried together.
+pub(super) fn jittered(pause: Duration) -> Duration {
+    pause.mul_f64(0.5 + fastrand::f64() / 2.0)
 }

@@ -36,34 +36,63 @@ impl Waiters {
             sleep_until(until.min(Instant::now() + SLOWEST_POLL)).await;
             return Some(Reading::NotRead);
         }
-        let mut ended = match self.0.entry(id.clone()) {
-            Entry::Occupied(polled) => polled.get().subscribe(),
-            Entry::Vacant(vacant) => {
-                let (sender, receiver) = watch::channel(None);
-                vacant.insert(sender);
-                tokio::spawn(self.clone().poll(records.clone(), id.clone()));
-                receiver
+        let ended = async {
+            // The polling task goes with its runtime, which may be another than this one.
+            loop {
+                if let Ok(reading) = self.subscribe(records, id).wait_for(Option::is_some).await {
+                    return reading.clone();
+                }
+                tokio::task::yield_now().await;
             }
         };
-        let ended = timeout_at(until, ended.wait_for(Option::is_some)).await;
-        ended.ok().and_then(|reading| reading.ok()?.clone())
+        timeout_at(until, ended).await.ok().flatten()
     }
 
-    async fn poll(self: Arc<Self>, records: Records, id: RecordId) {
+    fn subscribe(
+        self: &Arc<Self>,
+        records: &Records,
+        id: &RecordId,
+    ) -> watch::Receiver<Option<Reading>> {
+        let (sender, receiver) = watch::channel(None);
+        match self.0.entry(id.clone()) {
+            Entry::Occupied(polled) => return polled.get().subscribe(),
+            Entry::Vacant(vacant) => drop(vacant.insert(sender.clone())),
+        }
+        tokio::spawn(Poller { waiters: self.clone(), id: id.clone(), sender }.run(records.clone()));
+        receiver
+    }
+}
+
+/// The task that polls for one key. However it ends, later waiters start another.
+struct Poller {
+    waiters: Arc<Waiters>,
+    id: RecordId,
+    sender: watch::Sender<Option<Reading>>,
+}
+
+impl Poller {
+    async fn run(self, records: Records) {
         let mut backoff = Backoff::new(FIRST_POLL, SLOWEST_POLL);
-        loop {
+        let reading = loop {
             backoff.pause().await;
-            if self.0.remove_if(&id, |_, sender| sender.is_closed()).is_some() {
+            if self.sender.is_closed() {
                 return;
             }
-            if let Ok(reading) = records.read(&id).await
+            if let Ok(reading) = records.read(&self.id).await
                 && reading.record().is_none_or(|record| record.state() != State::InFlight)
             {
-                if let Some((_, sender)) = self.0.remove(&id) {
-                    sender.send_replace(Some(reading));
-                }
-                return;
+                break reading;
             }
-        }
+        };
+        // The entry goes first, so that nobody who starts to wait from now on gets this reading.
+        let sender = self.sender.clone();
+        drop(self);
+        sender.send_replace(Some(reading));
+    }
+}
+
+impl Drop for Poller {
+    fn drop(&mut self) {
+        self.waiters.0.remove(&self.id);
     }
 }

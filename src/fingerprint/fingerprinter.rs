@@ -323,7 +323,6 @@ impl Fingerprinter {
 
     /// A digest of what must match besides the fingerprint, between requests under equal settings.
     /// It is 1 for most requests.
-    #[allow(dead_code)]
     pub(crate) fn interpretation(&self, content: Content<'_>) -> NonZeroU64 {
         let mut interpretation = Interpretation::default();
         if self.headers.contains(&HOST) {

@@ -66,7 +66,6 @@ pub(crate) fn is_grpc_web(headers: &HeaderMap) -> bool {
 }
 
 /// Whether the content type is `application/connect+…`, that of a streaming Connect call.
-#[allow(dead_code)]
 pub(crate) fn is_connect_stream(headers: &HeaderMap) -> bool {
     // This is no kind of `Media`, because `application/connect+json` is fingerprinted as JSON.
     const PREFIX: &[u8] = b"application/connect+";

@@ -46,8 +46,6 @@ mod selection;
 #[cfg(test)]
 mod tests;
 
-#[allow(unused_imports)]
-pub(crate) use self::media::is_connect_stream;
 #[cfg(feature = "grpc")]
 pub use self::protobuf::{Descriptors, InvalidDescriptors};
 pub use self::{
@@ -61,7 +59,7 @@ pub use self::{
 pub(crate) use self::{
     error::KeyLookupError,
     grpc::inflate_grpc,
-    media::{is_any_grpc, is_event_stream, is_grpc, is_grpc_web},
+    media::{is_any_grpc, is_connect_stream, is_event_stream, is_grpc, is_grpc_web},
     pointer::Pointer,
     raw::RawDigest,
 };

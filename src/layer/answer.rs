@@ -5,13 +5,13 @@ use http::{HeaderMap, HeaderValue, Response};
 
 use super::{
     body::Buffered,
-    classify::NotRun,
+    classify::SpokeFor,
     config::Config,
     protocol::Call,
     stored::{Stored, decode},
 };
 use crate::{
-    engine::{self, Effect, Record, not_stored, unreadable},
+    engine::{self, AttemptId, Effect, Record, not_stored, unreadable},
     headers::{IDEMPOTENCY_ERROR, IDEMPOTENT_REPLAYED},
     rejection::{Code, Rejection},
 };
@@ -46,25 +46,27 @@ impl Config {
         Ok(response)
     }
 
-    /// `request` has the request's headers, while the layer still holds them.
+    /// `outer` is the attempt that the request is a part of. `request` has the request's headers,
+    /// while the layer still holds them.
     pub(super) fn reject(
         &self,
         rejection: Rejection,
         call: Call,
+        outer: Option<AttemptId>,
         request: Option<&HeaderMap>,
     ) -> Response<Bytes> {
         engine::rejected(&rejection);
         let mut response = call.render(&rejection, &self.renderer, request);
         let code = HeaderValue::from_static(rejection.code().as_str());
         response.headers_mut().insert(IDEMPOTENCY_ERROR, code);
-        // For an outer layer on another store, which may be the one that outlasts this process.
-        let extensions = response.extensions_mut();
-        match rejection.code() {
-            Code::ReconcileRequired => _ = extensions.insert(Effect::Unknown),
-            Code::ResponseNotStored => _ = extensions.insert(Effect::Committed),
-            _ => _ = extensions.insert(NotRun),
-        }
-        extensions.insert(rejection);
+        // For an outer layer with a record of its own, which may be the one that outlasts this process.
+        let stated = match rejection.code() {
+            Code::ReconcileRequired => Some(Effect::Unknown),
+            Code::ResponseNotStored => Some(Effect::Committed),
+            _ => None,
+        };
+        SpokeFor::label(response.extensions_mut(), outer, stated);
+        response.extensions_mut().insert(rejection);
         response
     }
 }

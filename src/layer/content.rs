@@ -7,8 +7,8 @@ use super::{IdempotencyLayer, config::Config};
 use crate::{
     fingerprint::{Content, Fingerprinter, Selection},
     rejection::Rejection,
-    setting::header_name,
     store::Store,
+    validate::header_name,
 };
 
 /// A request extension that stands for the body in the fingerprint, so that the body streams to the

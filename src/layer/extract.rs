@@ -3,14 +3,13 @@
 use std::convert::Infallible;
 
 use axum::{
-    Extension,
     extract::{FromRequestParts, OptionalFromRequestParts},
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
 use http::{StatusCode, request::Parts};
 
-use super::classify::NotRun;
-use crate::engine::{Attempt, Effect};
+use super::classify::SpokeFor;
+use crate::engine::{Attempt, AttemptId, Effect};
 
 impl<S: Sync> OptionalFromRequestParts<S> for Attempt {
     type Rejection = Infallible;
@@ -26,6 +25,7 @@ impl<S: Sync> FromRequestParts<S> for Attempt {
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ExtractError> {
         head.extensions.get().cloned().ok_or_else(|| {
             ExtractError::new(
+                None,
                 "the handler needs an idempotency key, and this request was not claimed under one; \
                  its route should have an IdempotencyLayer with require_key()",
             )
@@ -38,27 +38,33 @@ impl<S: Sync, C: Send + 'static> FromRequestParts<S> for crate::SharedTransactio
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ExtractError> {
         let attempt = <Attempt as FromRequestParts<S>>::from_request_parts(head, state).await?;
-        attempt.shared_transaction().map_err(ExtractError::new)
+        attempt.shared_transaction().map_err(|error| ExtractError::new(Some(&attempt), error))
     }
 }
 
 /// A handler asked for an [`Attempt`] or a transaction that its request does not have. It is a
 /// mistake in the routes, and answered 500.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ExtractError(String);
+#[error("{cause}")]
+pub struct ExtractError {
+    cause: String,
+    attempt: Option<AttemptId>,
+}
 
 impl ExtractError {
-    fn new(cause: impl ToString) -> Self {
-        Self(cause.to_string())
+    fn new(attempt: Option<&Attempt>, cause: impl ToString) -> Self {
+        Self { cause: cause.to_string(), attempt: attempt.map(Attempt::attempt_id) }
     }
 }
 
 impl IntoResponse for ExtractError {
     fn into_response(self) -> Response {
+        tracing::error!(cause = self.cause, "a route is set up wrongly");
+        let mut response =
+            (StatusCode::INTERNAL_SERVER_ERROR, format!("Nothing ran: {self}.")).into_response();
         // The handler has not run, so the 500 must not leave its key unknown.
-        let message = format!("Nothing ran: {self}.");
-        (StatusCode::INTERNAL_SERVER_ERROR, Extension(NotRun), message).into_response()
+        SpokeFor::label(response.extensions_mut(), self.attempt, None);
+        response
     }
 }
 

@@ -10,14 +10,17 @@ use tower_service::Service;
 use super::{
     RequestBody, ResponseBody,
     body::{BoxError, Collector, Stop, StreamSender, Tail},
+    classify::Statement,
     config::Config,
     protocol::{Call, grpc},
     stored,
     stream::forward,
 };
 use crate::engine::{
-    Attempt, Caller, Delivery, Ending, Exit, Finished, Mode, Outcome, Work, within,
+    self, Attempt, Buffer, Caller, Delivery, Ending, Exit, Finished, Mode, Outcome, Reading, Work,
+    within,
 };
+use crate::rejection::Rejection;
 
 /// A request, and the service that may get to run it.
 pub(super) struct Handler<Inner, B> {
@@ -27,6 +30,15 @@ pub(super) struct Handler<Inner, B> {
     pub(super) head: request::Parts,
     pub(super) body: RequestBody<B>,
     pub(super) call: Call,
+}
+
+impl<Inner, B> Handler<Inner, B> {
+    /// What the record keeps of this request.
+    pub(super) fn request(&self, reading: &Reading) -> Result<engine::Request, Rejection> {
+        let content = self.config.content(&self.head, self.body.bytes())?;
+        let fingerprinter = &self.config.fingerprinter;
+        Ok(engine::Request::of(self.call.protocol(), content, fingerprinter, reading.request())?)
+    }
 }
 
 // Boxed, because it is moved many times on its way to its task.
@@ -44,7 +56,7 @@ where
         self.head.extensions.insert(attempt.clone());
         self.call.prepare_request(&mut self.head.headers);
         let response = self.inner.call(Request::from_parts(self.head, self.body));
-        let (head, body) = match response.await {
+        let (mut head, body) = match response.await {
             Ok(response) => response.into_parts(),
             Err(error) => {
                 let outcome = attempt.end(Ending::without_status(Exit::Failure));
@@ -53,6 +65,22 @@ where
             }
         };
         let (config, call) = (&*self.config, self.call);
+        let statement = Statement::take(&mut head, &attempt);
+        let ending = |head: &Parts, tail: &Tail, has_sent| {
+            let trailers = tail.rest.trailers.as_deref();
+            match tail.error {
+                Some(_) => Ending {
+                    stated: statement.effect(),
+                    ..Ending::without_status(Exit::BrokenBody)
+                },
+                None => config.classifier.ending(
+                    statement,
+                    call.status(head, trailers, has_sent),
+                    head,
+                    trailers,
+                ),
+            }
+        };
         let limit = config.engine.settings().max_response_size;
         let (mut body, mut collector) = (pin!(body), Collector::default());
 
@@ -62,7 +90,10 @@ where
             Some(patience) => within(patience, pin!(collector.read(body.as_mut(), limit))).await,
             None => Some(collector.read(body.as_mut(), limit).await),
         };
-        let read = collector.finish();
+        let mut read = collector.finish();
+        if Buffer::is_needed_for(read.data.len()) {
+            read.data = config.engine.buffer(attempt.scope()).hold(read.data);
+        }
         let is_whole = matches!(stop, Some(Stop::End));
         if !is_whole && attempt.mode() == Mode::Transactional {
             // Nothing of it may reach the caller before the commit, so it is not even begun.
@@ -81,7 +112,7 @@ where
                 let mut sent = 0;
                 // Boxed, to keep the task of every other request small.
                 let tail = Box::pin(forward(&head, read.data, body, &sender, &mut sent)).await;
-                let outcome = attempt.end(ending(config, call, &head, &tail, false, sent > 0));
+                let outcome = attempt.end(Ending { is_whole, ..ending(&head, &tail, sent > 0) });
                 let reply = status_only(&head, &tail);
                 // Only the tail's sender is kept, so the reader now waits for that alone.
                 let StreamSender { tail: sender, chunks } = sender;
@@ -92,7 +123,7 @@ where
         };
         let tail = Tail { rest: read, error };
         let outcome =
-            attempt.end(ending(config, call, &head, &tail, is_whole, !tail.rest.data.is_empty()));
+            attempt.end(Ending { is_whole, ..ending(&head, &tail, !tail.rest.data.is_empty()) });
         let reply = match outcome {
             Outcome::Committed(_) if is_whole => {
                 stored::encode(&head, &tail.rest, config.stores_cookies)
@@ -102,25 +133,6 @@ where
         let response = Response::from_parts(head, ResponseBody::from_tail(tail));
         Finished { outcome, reply, delivery: Delivery::Whole(Ok(response)) }
     }
-}
-
-fn ending(
-    config: &Config,
-    call: Call,
-    head: &Parts,
-    tail: &Tail,
-    is_whole: bool,
-    has_sent: bool,
-) -> Ending {
-    let trailers = tail.rest.trailers.as_deref();
-    let ending = match tail.error {
-        Some(_) => Ending {
-            stated: head.extensions.get().copied(),
-            ..Ending::without_status(Exit::BrokenBody)
-        },
-        None => config.classifier.ending(call.status(head, trailers, has_sent), head, trailers),
-    };
-    Ending { is_whole, ..ending }
 }
 
 /// The reply of a response whose body is not stored.

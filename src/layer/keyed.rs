@@ -18,7 +18,7 @@ use super::{
     protocol::Call,
 };
 use crate::{
-    engine::{self, Admitted, Attempt, Operation},
+    engine::{self, Admitted, Attempt, Operation, Origin, hashing},
     headers::IDEMPOTENCY_KEY,
     rejection::Rejection,
     store::RecordId,
@@ -37,6 +37,7 @@ where
     ResBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     let (call, mut echo) = (intake.call, None);
+    let outer = handler.head.extensions.get().map(Attempt::attempt_id);
     let id = match prepare(&config, intake, &handler.head, &mut handler.body, &mut echo).await {
         Ok(Some(id)) => id,
         Ok(None) => {
@@ -44,7 +45,7 @@ where
             return Ok(Box::pin(response).await?.map(ResponseBody::unread));
         }
         Err(rejection) => {
-            let response = config.reject(rejection, call, Some(&handler.head.headers));
+            let response = config.reject(rejection, call, outer, Some(&handler.head.headers));
             return Ok(with_echo(response.map(ResponseBody::buffered), echo, call));
         }
     };
@@ -52,12 +53,21 @@ where
     let span = engine::span(&id);
     let admitted = async {
         let reading = config.engine.first_reading(&id).await?;
-        let fingerprinter = &config.fingerprinter;
-        let content = config.content(&handler.head, handler.body.bytes())?;
-        let request =
-            engine::Request::of(call.protocol(), content, fingerprinter, reading.request())?;
-        let outer = handler.head.extensions.get().cloned();
-        let operation = Operation { id, request, reading, fingerprinter, span: &span, outer };
+        let (handler, reading, request) =
+            if hashing::is_large(call.weight(&handler.head.headers, handler.body.bytes())) {
+                let hash = move || {
+                    let request = handler.request(&reading);
+                    (handler, reading, request)
+                };
+                Box::pin(hashing::off_the_workers(hash)).await?
+            } else {
+                let request = handler.request(&reading);
+                (handler, reading, request)
+            };
+        let (request, fingerprinter) = (request?, &config.fingerprinter);
+        let origin =
+            Origin { outer: handler.head.extensions.get().cloned(), layer: Some(config.clone()) };
+        let operation = Operation { id, request, reading, fingerprinter, span: &span, origin };
         Ok(match config.engine.admit(operation, handler).await? {
             Admitted::Ran(result) => result,
             Admitted::Replay(record, reply) => {
@@ -66,7 +76,7 @@ where
         })
     };
     let response = pin!(admitted).instrument(span.clone()).await.unwrap_or_else(|rejection| {
-        let response = span.in_scope(|| config.reject(rejection, call, None));
+        let response = span.in_scope(|| config.reject(rejection, call, outer, None));
         Ok(response.map(ResponseBody::buffered))
     })?;
     Ok(with_echo(response, echo, call))
@@ -75,7 +85,7 @@ where
 /// Reads a request and checks all that can be wrong with it, before anything is claimed. Gives no id
 /// for one that turns out to pass through, and sets `echo` once the key is known to be valid.
 async fn prepare<B>(
-    config: &Config,
+    config: &Arc<Config>,
     intake: Intake,
     head: &Parts,
     body: &mut RequestBody<B>,
@@ -84,11 +94,6 @@ async fn prepare<B>(
 where
     B: Body<Data = Bytes, Error: Into<BoxError>>,
 {
-    if let Some(outer) = head.extensions.get::<Attempt>()
-        && Box::pin(config.engine.has_claim_of(outer)).await?
-    {
-        return Ok(None);
-    }
     let Intake { call, key_in_head, looks_in_body } = intake;
     let mut key = key_in_head?;
     let mut name = |key: &Key| -> Result<RecordId, Rejection> {
@@ -97,12 +102,20 @@ where
         Ok(id)
     };
     let mut id = key.as_ref().map(&mut name).transpose()?;
-    call.check_head()?;
+    call.check_head(&head.headers)?;
+
+    // Before the body is read, since the outer layer's limits are the ones that apply to it.
+    if !looks_in_body
+        && let (Some(id), Some(key)) = (&mut id, &key)
+        && !is_this_layers(config, head, key, id).await?
+    {
+        return Ok(None);
+    }
 
     let is_fingerprinted = id.is_some() && head.extensions.get::<BodyDigest>().is_none();
     if is_fingerprinted || looks_in_body {
         let unread = mem::replace(body, RequestBody::buffered(Buffered::default()));
-        *body = RequestBody::buffered(config.read_body(unread, call).await?);
+        *body = RequestBody::buffered(config.read_body(head, unread, call).await?);
     }
     if is_fingerprinted {
         call.check_body(body.bytes())?;
@@ -115,11 +128,37 @@ where
             &mut key,
         )?;
         id = key.as_ref().map(name).transpose()?;
+        if let (Some(id), Some(key)) = (&mut id, &key)
+            && !is_this_layers(config, head, key, id).await?
+        {
+            return Ok(None);
+        }
     }
     if id.is_none() && config.requires_key_of(head) {
         return Err(config.key_missing());
     }
     Ok(id)
+}
+
+/// Settles which record `key` names, and says whether this layer is the one to claim it.
+///
+/// Both questions need the store only in rare cases, which are boxed to keep other requests small.
+async fn is_this_layers(
+    config: &Arc<Config>,
+    head: &Parts,
+    key: &Key,
+    id: &mut RecordId,
+) -> Result<bool, Rejection> {
+    if let Some(spelling) = key.earlier_spelling() {
+        let earlier = config.record_id(head, spelling)?;
+        if Box::pin(config.engine.has_record(&earlier)).await? {
+            *id = earlier;
+        }
+    }
+    match head.extensions.get() {
+        Some(outer) => Ok(!Box::pin(config.is_claimed_outside(id, outer)).await?),
+        None => Ok(true),
+    }
 }
 
 fn with_echo<B>(mut response: Response<B>, key: Option<HeaderValue>, call: Call) -> Response<B> {

@@ -13,6 +13,7 @@ mod identity;
 mod intake;
 mod key_source;
 mod keyed;
+mod nesting;
 #[cfg(feature = "utoipa-6")]
 mod openapi;
 mod protocol;
@@ -24,7 +25,7 @@ mod stored;
 mod stream;
 mod upload;
 
-use std::{fmt, sync::Arc};
+use std::{fmt, sync::Arc, time::Duration};
 
 use tower_layer::Layer;
 
@@ -42,7 +43,10 @@ pub use self::{
     scope::Scope,
     service::Idempotency,
 };
-use crate::{engine::Engine, store::Store};
+use crate::{
+    engine::{Engine, NotDrained},
+    store::Store,
+};
 
 /// Makes the requests of a service safe to retry.
 ///
@@ -92,6 +96,15 @@ impl<S: Store> IdempotencyLayer<S> {
     /// Waits for the operations of this layer and its clones. See [`Engine::drain`].
     pub async fn drain(&self) {
         self.engine().drain().await;
+    }
+
+    /// The same, for at most `limit`.
+    ///
+    /// # Errors
+    ///
+    /// If operations are left. See [`Engine::drain_within`].
+    pub async fn drain_within(&self, limit: Duration) -> Result<(), NotDrained> {
+        self.engine().drain_within(limit).await
     }
 
     fn configure(mut self, change: impl FnOnce(&mut Config)) -> Self {

@@ -7,7 +7,7 @@ use http::{HeaderName, header::HOST, request::Parts, uri::Authority};
 use crate::{
     key::{InvalidName, Part, Problem},
     rejection::{Code, Rejection},
-    setting::header_name,
+    validate::header_name,
 };
 
 type Getter = Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>;

@@ -166,10 +166,11 @@ async fn the_quiet_period_runs_from_the_lapse_and_ends_before_the_reconciler_loo
     link.always(Fault::Refuse);
 
     // The record names no reconciler, as after the deploy that first installs one.
-    let app = App::new(&layer(store).reconciler("r", secs(60), async |_: Record| {
+    let slow = tower_idempotency::reconciler_fn(async |_: Record| {
         sleep(secs(10)).await;
-        Ok(Resolution::NotApplied)
-    }));
+        std::io::Result::Ok(Resolution::NotApplied)
+    });
+    let app = App::new(&layer(store).reconciler("r", secs(60), slow.adopt_older_records()));
     sleep(secs(30 + 55)).await;
     assert_eq!(app.gist(keyed("k")).await, "500 RECONCILE_REQUIRED");
     assert_eq!(app.gist(keyed("k")).await, "201 ran");
@@ -320,4 +321,58 @@ async fn the_sweep_is_bounded_reaches_every_page_and_rides_out_an_outage() {
         assert_eq!(state(&layer, &key.to_string()).await, State::Failed);
     }
     assert_eq!(most.load(SeqCst), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bound_reconciler_frees_only_its_own_endpoints_and_jobs() {
+    use tower_idempotency::{job::Job, reconciler_fn};
+
+    // The closure borrows what it has captured, as one with a pool does.
+    let provider = std::sync::Arc::new(Vec::<String>::new());
+    let charges = reconciler_fn(async move |record: Record| {
+        assert!(!provider.contains(&record.derived_key("charge")));
+        std::io::Result::Ok(Resolution::NotApplied)
+    });
+    let charges =
+        charges.endpoint("post /v1/charges").endpoint("POST /orders/{id}/pay").job("charge");
+    let layer = layer(MemoryStore::new()).reconciler("charges", Duration::ZERO, charges);
+    let _sweep = tokio::spawn(layer.engine().sweep(secs(1)));
+    let app = App::with(&layer, async |_, _| http::StatusCode::BAD_GATEWAY);
+    for (path, retry) in [
+        ("/v1/charges", "502 ran"),
+        ("/orders/7/pay", "502 ran"),
+        ("/v1/refunds", "500 RECONCILE_REQUIRED"),
+        ("/v1/charges/7", "500 RECONCILE_REQUIRED"),
+        ("/orders//pay", "500 RECONCILE_REQUIRED"),
+    ] {
+        app.send(keyed(path).at(path)).await;
+        sleep(secs(5)).await;
+        assert_eq!(app.gist(keyed(path).at(path)).await, retry, "{path}");
+    }
+    for (name, runs_again) in [("charge", true), ("refund", false)] {
+        let run = || {
+            layer.engine().run(Job::bytes("acme", name, "").name(name), async |_| Err::<(), _>(()))
+        };
+        run().await.unwrap_err();
+        let retry = run().await.unwrap_err();
+        assert_eq!(
+            matches!(retry, tower_idempotency::job::JobError::Failed { .. }),
+            runs_again,
+            "{name}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_stable_key_is_the_same_for_other_content_and_for_the_reconciler() {
+    let layer = layer(MemoryStore::new());
+    let app = App::with(&layer, async |run, request: axum::extract::Request| {
+        let attempt = request.extensions().get::<tower_idempotency::Attempt>().unwrap();
+        let status = http::StatusCode::from_u16(if run == 1 { 422 } else { 201 }).unwrap();
+        (status, attempt.stable_key("charge"))
+    });
+    let keys = [app.send(keyed("k")).await.body, app.send(keyed("k").carrying("other")).await.body];
+    let record = layer.engine().operator().record("acme", "k").await.unwrap().unwrap();
+    assert_eq!(keys, ["99aa2c90-dd35-8bde-af4c-3a9f609742a1"; 2]);
+    assert_eq!(record.stable_key("charge"), keys[0]);
 }

@@ -21,6 +21,7 @@ use crate::{
         outcome::{Outcome, Stop},
         record::{Change, Data, Doubt},
         telemetry,
+        timing::jittered,
     },
     store::{StoreError, Written},
 };
@@ -35,14 +36,17 @@ pub(super) struct Lease {
 impl Lease {
     pub(super) async fn acquire(&self, writer: &Writer) -> Result<Written, StoreError> {
         let mut stored = writer.turn().await;
-        let (claim, sent) = (writer.claim(), Instant::now());
-        let written = writer.context.records.put(&writer.id, stored.version, &claim).await?;
+        let (records, sent) = (&writer.context.records, Instant::now());
+        let _pass = records.health.try_pass()?;
+        // The store gives up a little before the timeout does, so that it can say "not sent".
+        let claim = writer.claim().with_send_by(sent + records.timeout / 5 * 4);
+        let written = records.put(&writer.id, stored.version, &claim).await?;
         if let Written::Applied = written {
-            stored.version = Some(writer.owner);
+            (stored.version, stored.has_claim) = (Some(writer.owner), true);
             *self.renewed_at() = Some(sent);
             if self.has_lapsed(writer) {
                 let error = StoreError::unavailable("the claim took longer than the lease");
-                telemetry::store_failed("insert", &error);
+                records.health.report("insert", &error);
                 return Err(error);
             }
         }
@@ -103,7 +107,7 @@ impl Lease {
             sleep_until(renewed_at + lease / 3).await;
             let renewed = self.renew(writer, &mut *writer.turn().await).await;
             if let Err(WriteError::Store(_)) = renewed {
-                sleep(lease / 30).await;
+                sleep(jittered(lease / 20)).await;
             }
         }
     }

@@ -17,7 +17,7 @@ use futures_util::future::Either;
 
 use self::{lease::Lease, transaction::Transaction, writer::Writer};
 pub(super) use self::{
-    transaction::TransactionSlot,
+    transaction::{Shareable, TransactionSlot},
     writer::{Settled, WriteError},
 };
 use super::{
@@ -58,8 +58,9 @@ impl Hold {
             }
         };
         let (settings, owner) = (&context.settings, Version::fresh());
-        let reconciler = settings.reconciler.as_ref().map(|reconciler| reconciler.name.clone());
-        data.claim(Terms { owner, lease: settings.lease, reconciler });
+        let reconciler = settings.reconciler_at(&data.request).map(|it| it.name.clone());
+        let retention = context.records.retention;
+        data.claim(Terms { owner, lease: settings.lease, reconciler, retention });
         let kind = match &context.transactions {
             Some(store) => Kind::Transaction(Transaction::new(store.clone())),
             None => Kind::Lease(Lease::default()),
@@ -122,6 +123,10 @@ impl Hold {
 
     pub(super) fn id(&self) -> &RecordId {
         &self.writer.id
+    }
+
+    pub(super) fn owner(&self) -> Version {
+        self.writer.owner
     }
 
     pub(super) fn context(&self) -> &Context {

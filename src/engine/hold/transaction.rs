@@ -1,6 +1,10 @@
 //! Holding a key by an open transaction, which the handler writes in too.
 
-use std::{panic::AssertUnwindSafe, pin::Pin, sync::Arc};
+use std::{
+    panic::AssertUnwindSafe,
+    pin::Pin,
+    sync::{Arc, PoisonError},
+};
 
 use bytes::Bytes;
 use futures_util::FutureExt;
@@ -21,7 +25,21 @@ use crate::{
 };
 
 /// Holds the transaction while the handler may borrow it.
-pub(in crate::engine) type TransactionSlot = Arc<Mutex<Option<Box<dyn OpenTransaction>>>>;
+pub(in crate::engine) type TransactionSlot = Arc<Mutex<Option<Shareable>>>;
+
+/// Makes a transaction `Sync`, so that handlers can hold a reference to it across an await. The
+/// mutex is never locked.
+pub(in crate::engine) struct Shareable(std::sync::Mutex<Box<dyn OpenTransaction>>);
+
+impl Shareable {
+    pub(in crate::engine) fn get(&mut self) -> &mut dyn OpenTransaction {
+        &mut **self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn into_inner(self) -> Box<dyn OpenTransaction> {
+        self.0.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+}
 
 pub(super) struct Transaction {
     store: Arc<dyn TransactionalStore>,
@@ -39,10 +57,11 @@ impl Transaction {
 
     pub(super) async fn acquire(&self, writer: &Writer) -> Result<Written, StoreError> {
         let (expected, claim) = (writer.turn().await.version, writer.claim());
+        let _pass = writer.context.records.health.try_pass()?;
         let claiming = self.store.claim_in_transaction(&writer.id, expected, &claim);
         Ok(match writer.context.records.call("begin", claiming).await? {
             TransactionClaim::Held(transaction) => {
-                *self.slot.lock().await = Some(transaction);
+                *self.slot.lock().await = Some(Shareable(transaction.into()));
                 Written::Applied
             }
             TransactionClaim::Lost(written) => written,
@@ -77,7 +96,7 @@ impl Transaction {
             // It rolls back once that task lets go, however long a clone of the attempt lives.
             tokio::spawn(returned.map(drop));
         }
-        transaction.flatten()
+        transaction.flatten().map(Shareable::into_inner)
     }
 }
 

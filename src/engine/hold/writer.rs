@@ -1,11 +1,12 @@
 //! An owner's writes to its record.
 
 use std::{
+    mem,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
 
-use tokio::time::Instant;
+use tokio::time::sleep;
 
 use crate::{
     decision::SOON,
@@ -13,8 +14,8 @@ use crate::{
         context::Context,
         outcome::Effect,
         record::{Change, Data, Phase, codec},
-        rejections,
-        timing::Backoff,
+        rejections, telemetry,
+        timing::{Backoff, jittered},
     },
     rejection::Rejection,
     store::{Entry, RecordId, StoreError, Version, Write, Written},
@@ -38,6 +39,8 @@ pub(super) struct Writer {
 pub(super) struct Stored {
     /// The version at which the record was last seen, or `None` if there was no entry.
     pub(super) version: Option<Version>,
+    /// Whether the store has acknowledged the claim, and has not been seen to lose it since.
+    pub(super) has_claim: bool,
 }
 
 pub(in crate::engine) enum WriteError {
@@ -70,7 +73,13 @@ impl Writer {
         data: Data,
         version: Option<Version>,
     ) -> Self {
-        Self { context, id, owner, data: data.into(), stored: Stored { version }.into() }
+        Self {
+            context,
+            id,
+            owner,
+            data: data.into(),
+            stored: Stored { version, has_claim: false }.into(),
+        }
     }
 
     pub(super) fn data(&self) -> MutexGuard<'_, Data> {
@@ -124,18 +133,24 @@ impl Writer {
         }
     }
 
-    /// Retries a final write that failed, for a bounded time.
+    /// Retries a final write that failed, until the store answers.
+    ///
+    /// The attempt keeps its place among the operations meanwhile, and the write counts as buffered.
+    /// So what waits here is bounded, and crowds out new work instead of being forgotten.
     pub(super) async fn keep_writing(&self, mut write: Write) {
-        let until = Instant::now() + self.context.records.timeout * 6;
+        let Context { records, operations, .. } = &*self.context;
+        let _listed =
+            operations.list_unwritten(self.owner, self.id.clone(), self.data().phase.name());
+        let _counted = self.context.count_as_buffered(self.id.scope(), write.bytes().clone());
         let mut backoff = Backoff::new(Duration::from_millis(20), Duration::from_secs(1));
-        while Instant::now() < until {
-            backoff.pause().await;
+        loop {
+            sleep(jittered(backoff.next())).await;
+            let _pass = records.health.pass().await;
             let written = self.write(&mut *self.turn().await, &mut write).await;
             if !matches!(written, Err(WriteError::Store(_))) {
                 return;
             }
         }
-        tracing::error!(id = ?self.id, "gave up a final write; the key may be left unknown");
     }
 
     /// Writes, if the record is still this owner's.
@@ -175,7 +190,12 @@ impl Writer {
                 }
                 Written::Mismatch(Some(_)) => return Err(WriteError::Lost),
                 // The store has lost the record. Putting it back keeps a retry from running.
-                Written::Mismatch(None) => (stored.version, *write) = (None, self.snapshot()),
+                Written::Mismatch(None) => {
+                    if mem::take(&mut stored.has_claim) {
+                        telemetry::record_vanished(&self.id);
+                    }
+                    (stored.version, *write) = (None, self.snapshot());
+                }
                 Written::Locked => break,
             }
         }
@@ -194,7 +214,7 @@ impl Writer {
     }
 
     pub(super) fn retry_after_unknown(&self) -> Option<Duration> {
-        let reconciler = self.context.settings.reconciler.as_ref();
+        let reconciler = self.context.settings.reconciler_at(&self.data().request);
         reconciler.map(|reconciler| reconciler.quiet_period.max(SOON))
     }
 

@@ -76,8 +76,7 @@ impl Job {
         Self::new(scope.into(), key.into(), Payload::Bytes(payload.into()))
     }
 
-    /// A job whose content has been hashed already. The fingerprint is used as it is, without the
-    /// job's name.
+    /// A job whose content has been hashed already. The fingerprint is used as it is.
     pub fn precomputed(
         scope: impl Into<String>,
         key: impl Into<String>,

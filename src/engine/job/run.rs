@@ -10,10 +10,11 @@ use super::{Completed, Job, JobError, Payload};
 use crate::{
     engine::{
         admission::{Admitted, Operation, admit, first_reading},
-        attempt::Attempt,
+        attempt::{Attempt, Origin},
         context::Context,
+        hashing,
         outcome::{Effect, Ending, Exit},
-        record::{Protocol, Record, Request},
+        record::{JOB_METHOD, Protocol, Record, Request},
         rejections::not_stored,
         reply::Reply,
         telemetry,
@@ -23,9 +24,6 @@ use crate::{
     key::Part,
     rejection::Rejection,
 };
-
-/// Stands where a request has its method, in fingerprints and records.
-const METHOD: &str = "JOB";
 
 pub(in crate::engine) async fn run<F, Fut, T, E>(
     context: &Arc<Context>,
@@ -56,9 +54,26 @@ async fn admit_job<W: Work>(
     let span = telemetry::span(&id);
     let admitted = async {
         let reading = first_reading(context, &id).await?;
-        let request = job.request(reading.request())?;
+        let (job, reading, request) = if hashing::is_large(job.size()) {
+            let hash = move || {
+                let request = job.request(reading.request());
+                (job, reading, request)
+            };
+            Box::pin(hashing::off_the_workers(hash)).await?
+        } else {
+            let request = job.request(reading.request());
+            (job, reading, request)
+        };
+        let request = request?;
         let fingerprinter = job.fingerprinter_or_default();
-        let operation = Operation { id, request, reading, fingerprinter, span: &span, outer: None };
+        let operation = Operation {
+            id,
+            request,
+            reading,
+            fingerprinter,
+            span: &span,
+            origin: Origin::default(),
+        };
         admit(context, operation, work).await
     };
     admitted.instrument(span.clone()).await
@@ -70,12 +85,23 @@ impl Job {
         self.fingerprinter.as_ref().unwrap_or(&DEFAULT)
     }
 
+    fn size(&self) -> usize {
+        match &self.payload {
+            Payload::Json(payload) | Payload::Bytes(payload) => payload.len(),
+            Payload::Fingerprint(_) => 0,
+        }
+    }
+
     fn request(&self, recorded: Option<&Request>) -> Result<Request, Rejection> {
         let content = match &self.payload {
-            Payload::Json(payload) => Content::new(METHOD, &self.name, payload).json(),
-            Payload::Bytes(payload) => Content::new(METHOD, &self.name, payload),
+            Payload::Json(payload) => Content::new(JOB_METHOD, &self.name, payload).json(),
+            Payload::Bytes(payload) => Content::new(JOB_METHOD, &self.name, payload),
             Payload::Fingerprint(fingerprint) => {
-                return Ok(Request::precomputed(Protocol::Job, (METHOD, &self.name), *fingerprint));
+                return Ok(Request::precomputed(
+                    Protocol::Job,
+                    (JOB_METHOD, &self.name),
+                    *fingerprint,
+                ));
             }
         };
         Ok(Request::of(Protocol::Job, content, self.fingerprinter_or_default(), recorded)?)
@@ -106,12 +132,17 @@ where
             },
             Err(_) => Ending::without_status(Exit::Failure),
         });
-        let result = result.map_err(|error| {
-            let effect = outcome.effect();
-            let retry_after =
-                attempt.hold().retry_after_unknown().filter(|_| effect == Effect::Unknown);
-            JobError::Failed { error, effect, retry_after }
-        });
+        let effect = outcome.effect();
+        let result = match result {
+            // Its message would be acknowledged, and lost if the effect turned out not to have happened.
+            Ok(_) if effect == Effect::Unknown => return Finished::without_answer(outcome),
+            Ok(value) => Ok(value),
+            Err(error) => {
+                let retry_after =
+                    attempt.hold().retry_after_unknown().filter(|_| effect == Effect::Unknown);
+                Err(JobError::Failed { error, effect, retry_after })
+            }
+        };
         // No JSON text is empty, so an empty reply means that the value was not stored.
         Finished {
             outcome,

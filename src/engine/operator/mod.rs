@@ -6,18 +6,26 @@
 mod error;
 mod listing;
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 pub use self::{
     error::OperatorError,
     listing::{Filter, Listing, Unreadable},
 };
 pub use super::record::State;
-use super::{context::Context, reconciler::Resolution, reconciling, record::Record};
-use crate::store::{Entry, Query, RecordId, Version, Written};
+use super::{
+    context::Context,
+    reconciler::Resolution,
+    reconciling,
+    record::{Record, codec},
+};
+use crate::store::{Entry, Query, RecordId, StoreError, Version, Write, Written};
 
 /// The most entries that one store call lists. Each comes with its stored response.
 const STORE_PAGE: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+
+/// For how long an owner that was cut off is kept from putting back a record that an operator removed.
+const LONGEST_ABSENCE: Duration = Duration::from_hours(7 * 24);
 
 /// The operator API over one engine's store and namespace.
 ///
@@ -108,7 +116,7 @@ impl Operator {
             Standing::Live => return Err(OperatorError::InFlight),
             Standing::Idle => {}
         }
-        let tombstone = self.0.records.tombstone(Version::fresh());
+        let tombstone = self.tombstone_for(&entry);
         let Written::Applied = self.0.records.put(&id, Some(version), &tombstone).await? else {
             return Err(OperatorError::Changed);
         };
@@ -128,7 +136,7 @@ impl Operator {
                     // It holds only the key, expires by itself, and still fences a late claim.
                     Standing::Tombstone => {}
                     Standing::Live => erased.kept += 1,
-                    Standing::Idle => match self.0.records.remove(&id, entry.version()).await? {
+                    Standing::Idle => match self.erase(&id, &entry).await? {
                         Written::Applied | Written::Mismatch(None) => erased.removed += 1,
                         _ => erased.kept += 1,
                     },
@@ -145,6 +153,24 @@ impl Operator {
     /// takes as long as it needs.
     pub async fn purge(&self) -> Result<u64, OperatorError> {
         Ok(self.0.records.purge().await?)
+    }
+
+    async fn erase(&self, id: &RecordId, entry: &Entry) -> Result<Written, StoreError> {
+        if entry.is_unsettled() {
+            self.0.records.put(id, Some(entry.version()), &self.tombstone_for(entry)).await
+        } else {
+            self.0.records.remove(id, entry.version()).await
+        }
+    }
+
+    /// The owner of an unsettled record may only be paused or cut off. If it came back and found
+    /// nothing, it would take the record for lost and put it back, with its response.
+    fn tombstone_for(&self, entry: &Entry) -> Write {
+        if entry.is_unsettled() {
+            Write::settled(codec::tombstone(), Version::fresh(), Some(LONGEST_ABSENCE))
+        } else {
+            self.0.records.tombstone(Version::fresh())
+        }
     }
 
     fn standing(&self, id: &RecordId, entry: &Entry) -> Standing {

@@ -51,6 +51,8 @@ pub(crate) struct Ending {
     pub(crate) stated: Option<Effect>,
     /// The effect that its status suggests.
     pub(crate) inferred: Effect,
+    /// Whether it was the application's classifier that read the status so.
+    pub(crate) is_classified: bool,
     /// Whether all of the response can be stored.
     pub(crate) is_whole: bool,
 }
@@ -58,7 +60,7 @@ pub(crate) struct Ending {
 impl Ending {
     /// An ending with no status to go by.
     pub(crate) const fn without_status(exit: Exit) -> Self {
-        Self { exit, stated: None, inferred: Effect::Unknown, is_whole: true }
+        Self { exit, stated: None, inferred: Effect::Unknown, is_classified: false, is_whole: true }
     }
 }
 
@@ -137,7 +139,12 @@ impl Outcome {
 /// Decides what becomes of a key.
 pub(super) fn judge(mode: Mode, ending: Ending, marks: Marks) -> Outcome {
     let stated = ending.stated.or_else(|| standing_mark(marks.effect?, ending.exit));
-    let outcome = match stated.unwrap_or(ending.inferred) {
+    let inferred = match (ending.inferred, ending.exit) {
+        // No rule about statuses can know how far a handler had got when a timeout layer dropped it.
+        (Effect::Refused | Effect::None, Exit::TimeoutStatus) => Effect::Unknown,
+        (inferred, _) => inferred,
+    };
+    let outcome = match stated.unwrap_or(inferred) {
         Effect::Refused | Effect::None if stated.is_none() && marks.has_begun => {
             Outcome::Unknown(Doubt::WorkHadBegun)
         }
@@ -148,7 +155,9 @@ pub(super) fn judge(mode: Mode, ending: Ending, marks: Marks) -> Outcome {
     };
     match mode {
         Mode::Lease => outcome,
-        Mode::Transactional => in_transaction(outcome, ending, stated.is_some()),
+        Mode::Transactional => {
+            in_transaction(outcome, ending, stated.is_some() || ending.is_classified)
+        }
     }
 }
 

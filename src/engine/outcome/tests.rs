@@ -25,8 +25,10 @@ fn all_returns() -> Vec<(Ending, Marks)> {
     let mut all = Vec::new();
     for (exit, inferred) in EXITS.into_iter().flat_map(|exit| EFFECTS.map(|it| (exit, it))) {
         for (stated, is_whole) in maybe_effects().flat_map(|it| [(it, true), (it, false)]) {
-            let ending = Ending { exit, stated, inferred, is_whole };
-            all.extend(all_marks().map(|marks| (ending, marks)));
+            for is_classified in [false, true] {
+                let ending = Ending { exit, stated, inferred, is_classified, is_whole };
+                all.extend(all_marks().map(|marks| (ending, marks)));
+            }
         }
     }
     all
@@ -42,6 +44,7 @@ fn lease_table(ending: Ending, marks: Marks) -> (Effect, bool) {
         (None,         Some(_),                     Exit::TimeoutStatus, _,                 _)    => (Unknown, true),
         (None,         Some(mark),                  Exit::Failure,       _,                 _)    => (mark, true),
         (None,         Some(mark @ (Committed | Unknown)), _,            _,                 _)    => (mark, true),
+        (None,         _,                           Exit::TimeoutStatus, Refused | Nothing, _)    => (Unknown, false),
         (None,         _,                           _,                   Refused | Nothing, true) => (Unknown, false),
         (None,         _,                           _,                   inferred,          _)    => (inferred, false),
     }
@@ -64,7 +67,9 @@ fn in_a_transaction_every_return_has_the_outcome_in_the_table() {
     use HandlerWrites::{Keep, Undo};
     for (ending, marks) in all_returns() {
         let (effect, is_stated) = lease_table(ending, marks);
-        let was_overruled = !is_stated && effect != ending.inferred;
+        let was_overruled =
+            !is_stated && effect != ending.inferred && ending.exit != Exit::TimeoutStatus;
+        let is_stated = is_stated || ending.is_classified;
         let is_success = ending.exit == Exit::Success;
         #[rustfmt::skip]
         let expected = match (ending.is_whole, effect) {
@@ -101,6 +106,7 @@ fn an_unknown_outcome_names_its_cause() {
             Ending { inferred: Effect::Refused, ..ending },
             Marks { effect: None, has_begun: true },
         );
-        assert_eq!(judge(Mode::Lease, refusal, begun), Outcome::Unknown(Doubt::WorkHadBegun));
+        let doubt = if exit == Exit::TimeoutStatus { doubt } else { Doubt::WorkHadBegun };
+        assert_eq!(judge(Mode::Lease, refusal, begun), Outcome::Unknown(doubt));
     }
 }

@@ -1,6 +1,6 @@
 //! The stored form of a record, format version 1. `docs/formats.md` specifies it.
 
-use std::time::Duration;
+use std::{num::NonZeroU64, time::Duration};
 
 use bytes::Bytes;
 
@@ -12,6 +12,9 @@ use crate::{
 };
 
 const FORMAT_VERSION: u8 = 1;
+
+/// The retention that never ends. Any other is stored as this plus its milliseconds.
+const FOR_EVER: u64 = 1;
 
 mod field {
     pub(super) const STATE: u64 = 1;
@@ -30,6 +33,8 @@ mod field {
     pub(super) const RECONCILER: u64 = 14;
     pub(super) const NOTE: u64 = 15;
     pub(super) const RESOURCE_ID: u64 = 16;
+    pub(super) const INTERPRETATION: u64 = 17;
+    pub(super) const RETENTION: u64 = 18;
 }
 
 mod state {
@@ -72,7 +77,16 @@ pub(crate) fn encode(data: &Data) -> Bytes {
         .number(field::RECORDED_AT, data.recorded_at)
         .number(field::ATTEMPTS, data.attempts.into())
         .number(field::FAILURES, data.failures.into())
+        .number(field::INTERPRETATION, request.interpretation.map_or(0, NonZeroU64::get))
         .raw(&data.unknown_fields);
+    if data.phase.is_unsettled()
+        && let Some(retention) = data.retention
+    {
+        out.number(
+            field::RETENTION,
+            retention.map_or(FOR_EVER, |time| millis(time).saturating_add(FOR_EVER)),
+        );
+    }
     if let Some(raw) = &request.raw {
         out.bytes(field::RAW_DIGEST, raw.as_bytes());
     }
@@ -87,9 +101,7 @@ pub(crate) fn encode(data: &Data) -> Bytes {
     }
     let state = match &data.phase {
         Phase::InFlight { owner, lease } => {
-            // Rounded up: others must never think the lease shorter than its owner does.
-            let lease_ms = lease.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
-            out.number(field::OWNER, owner.to_bits()).number(field::LEASE, lease_ms);
+            out.number(field::OWNER, owner.to_bits()).number(field::LEASE, millis(*lease));
             state::IN_FLIGHT
         }
         Phase::Committed(reply) => {
@@ -117,6 +129,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
     let (mut settings, mut recorded_at, mut attempts, mut failures) = (0, 0, 0, 0);
     let (mut fingerprint, mut raw, mut reply, mut endpoint) = (None, None, None, "");
     let (mut reconciler, mut note, mut resource_id) = (None, None, None);
+    let (mut interpretation, mut retention) = (0, 0);
     let mut unknown_fields = Vec::new();
     while let Some(next) = Field::next(&mut input)? {
         match next.number {
@@ -139,6 +152,8 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
             field::RECONCILER => reconciler = Some(next.as_str()?.to_owned()),
             field::NOTE => note = Some(next.as_str()?.to_owned()),
             field::RESOURCE_ID => resource_id = Some(next.as_str()?.to_owned()),
+            field::INTERPRETATION => interpretation = next.as_number()?,
+            field::RETENTION => retention = next.as_number::<u64>()?,
             _ => unknown_fields.extend_from_slice(next.raw),
         }
     }
@@ -162,6 +177,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
         ),
         raw,
         settings,
+        interpretation: NonZeroU64::new(interpretation),
     };
     Ok(Some(Data {
         phase,
@@ -170,10 +186,18 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
         attempts,
         failures,
         reconciler,
+        retention: retention
+            .checked_sub(FOR_EVER)
+            .map(|ms| (ms > 0).then(|| Duration::from_millis(ms))),
         note,
         resource_id,
         unknown_fields,
     }))
+}
+
+/// Rounded up, because others must never think a lease or a retention shorter than it is.
+fn millis(time: Duration) -> u64 {
+    time.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX)
 }
 
 fn position<T: PartialEq>(all: &[T], value: T) -> u64 {

@@ -1,6 +1,6 @@
 //! What a record holds.
 
-use std::{fmt, time::Duration};
+use std::{fmt, num::NonZeroU64, time::Duration};
 
 use bytes::Bytes;
 
@@ -9,6 +9,12 @@ use crate::{
     fingerprint::{Content, ContentError, Fingerprint, Fingerprinter, RawDigest},
     store::Version,
 };
+
+/// Stands where a request has its method, in a job's fingerprint and record.
+pub(crate) const JOB_METHOD: &str = "JOB";
+
+/// How long a settled record is kept. `None` is for ever.
+pub(crate) type Retention = Option<Duration>;
 
 /// The part of a record that the store sees as opaque bytes.
 #[derive(Clone, Debug)]
@@ -23,6 +29,8 @@ pub(crate) struct Data {
     /// How many attempts are confirmed to have failed with no effect.
     pub(crate) failures: u32,
     pub(crate) reconciler: Option<String>,
+    /// That of the route that made the latest claim, for whoever settles the record in its place.
+    pub(crate) retention: Option<Retention>,
     /// The note and the resource id are the latest attempt's.
     pub(crate) note: Option<String>,
     pub(crate) resource_id: Option<String>,
@@ -41,6 +49,8 @@ pub(crate) struct Request {
     pub(crate) raw: Option<RawDigest>,
     /// A digest of the settings that the fingerprint was taken under.
     pub(crate) settings: u32,
+    /// A digest of what decides how a handler reads the content, and is no part of the fingerprint.
+    pub(crate) interpretation: Option<NonZeroU64>,
 }
 
 /// How an operation was asked for, which says how its reply is encoded.
@@ -68,6 +78,23 @@ pub(crate) enum Phase {
     Released,
 }
 
+impl Phase {
+    pub(crate) fn name(&self) -> &'static str {
+        match self {
+            Self::InFlight { .. } => "in_flight",
+            Self::Committed(_) => "committed",
+            Self::Unconfirmed(_) => "unconfirmed",
+            Self::Failed => "failed",
+            Self::Released => "free",
+        }
+    }
+
+    /// Whether the operation has yet to be settled, so that its record must not expire.
+    pub(crate) fn is_unsettled(&self) -> bool {
+        matches!(self, Self::InFlight { .. } | Self::Unconfirmed(_))
+    }
+}
+
 /// Why nobody knows whether an attempt had its effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -82,7 +109,7 @@ pub enum Doubt {
     TimedOut,
     /// The response's body failed, or was dropped while it streamed.
     ResponseBroken,
-    /// The handler saved a note, so work had begun, and then gave a status that means no effect.
+    /// The handler saved a note or named a resource, and then gave a status that means no effect.
     WorkHadBegun,
     /// A later release of this crate recorded a cause that this one does not know.
     Other,
@@ -127,7 +154,8 @@ impl Request {
             _ => fingerprinter.fingerprint(content)?,
         };
         let request = Self::precomputed(protocol, content.endpoint(), fingerprint);
-        Ok(Self { raw: Some(raw), settings: fingerprinter.settings(), ..request })
+        let interpretation = Some(fingerprinter.interpretation(content));
+        Ok(Self { raw: Some(raw), settings: fingerprinter.settings(), interpretation, ..request })
     }
 
     pub(crate) fn precomputed(
@@ -136,7 +164,7 @@ impl Request {
         fingerprint: Fingerprint,
     ) -> Self {
         let endpoint = [method, " ", path].concat();
-        Self { protocol, endpoint, fingerprint, raw: None, settings: 0 }
+        Self { protocol, endpoint, fingerprint, raw: None, settings: 0, interpretation: None }
     }
 
     pub(crate) fn method_and_path(&self) -> (&str, &str) {
@@ -149,6 +177,17 @@ impl Request {
         let is_identical = self.is_identical(submitted.raw.as_ref());
         Evidence::new(if is_identical { self } else { submitted }.fingerprint)
             .settings_changed(self.may_differ_by_settings(submitted))
+            .known_to_differ(self.differs_beyond_fingerprint(submitted))
+    }
+
+    fn differs_beyond_fingerprint(&self, other: &Self) -> bool {
+        // A precomputed fingerprint does not cover its job's name.
+        let has_another_name = self.protocol == other.protocol
+            && (self.raw.is_none() || other.raw.is_none())
+            && self.endpoint != other.endpoint;
+        let interpretations = self.interpretation.zip(other.interpretation);
+        has_another_name
+            || self.settings == other.settings && interpretations.is_some_and(|(a, b)| a != b)
     }
 
     /// Whether `raw` is the digest of this very request, byte for byte.

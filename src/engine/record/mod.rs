@@ -9,8 +9,8 @@ use std::time::{Duration, SystemTime};
 
 pub use self::data::Doubt;
 pub(crate) use self::{
-    data::{Data, Phase, Protocol, Request},
-    derived_key::derived_key,
+    data::{Data, JOB_METHOD, Phase, Protocol, Request, Retention},
+    derived_key::{derived_key, stable_key},
     transition::{Change, Terms},
 };
 use crate::{
@@ -117,6 +117,11 @@ impl Record {
     /// What [`Attempt::derived_key`](crate::Attempt::derived_key) gave the handler for `label`.
     pub fn derived_key(&self, label: &str) -> String {
         derived_key(&self.id, self.fingerprint(), label)
+    }
+
+    /// What [`Attempt::stable_key`](crate::Attempt::stable_key) gave the handler for `label`.
+    pub fn stable_key(&self, label: &str) -> String {
+        stable_key(&self.id, label)
     }
 
     /// The version of this reading, which an operator's change must name.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::data::{Data, Doubt, Phase, Request};
+use super::data::{Data, Doubt, Phase, Request, Retention};
 use crate::store::Version;
 
 /// The terms on which an attempt claims a record.
@@ -12,6 +12,7 @@ pub(crate) struct Terms {
     pub(crate) owner: Version,
     pub(crate) lease: Duration,
     pub(crate) reconciler: Option<String>,
+    pub(crate) retention: Retention,
 }
 
 /// How a claim ends, whether its owner says so, a reconciler or an operator.
@@ -38,6 +39,7 @@ impl Data {
             attempts: 0,
             failures: 0,
             reconciler: None,
+            retention: None,
             note: None,
             resource_id: None,
             unknown_fields: Vec::new(),
@@ -45,7 +47,8 @@ impl Data {
     }
 
     /// Starts the next attempt.
-    pub(crate) fn claim(&mut self, Terms { owner, lease, reconciler }: Terms) {
+    pub(crate) fn claim(&mut self, Terms { owner, lease, reconciler, retention }: Terms) {
+        self.retention = Some(retention);
         self.phase = Phase::InFlight { owner, lease };
         self.attempts = self.attempts.saturating_add(1);
         (self.reconciler, self.note, self.resource_id) = (reconciler, None, None);
@@ -80,8 +83,12 @@ mod tests {
     use super::{super::Protocol, *};
     use crate::fingerprint::Fingerprint;
 
-    const TERMS: Terms =
-        Terms { owner: Version::from_bits(7), lease: Duration::from_secs(1), reconciler: None };
+    const TERMS: Terms = Terms {
+        owner: Version::from_bits(7),
+        lease: Duration::from_secs(1),
+        reconciler: None,
+        retention: None,
+    };
 
     /// A record whose attempt in flight follows `failures` failed ones.
     fn claimed(failures: u32) -> Data {

@@ -58,7 +58,7 @@ impl Collector {
         Buffered { data, trailers: self.trailers }
     }
 
-    fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.only_chunk.len() + self.joined.len()
     }
 

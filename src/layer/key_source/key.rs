@@ -46,7 +46,6 @@ impl Key {
     ///
     /// Version 0.1.0 took joined header lines, such as `abc, abc`, for one long key. And a key was
     /// recorded as it came until its source was given a normalizer.
-    #[allow(dead_code)]
     pub(in crate::layer) fn earlier_spelling(&self) -> Option<&str> {
         let sent = self.0.as_bytes().trim_ascii();
         let earlier = if sent.contains(&b',') && !sent.starts_with(b"\"") {

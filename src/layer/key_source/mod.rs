@@ -15,7 +15,7 @@ use crate::{
     headers::IDEMPOTENCY_KEY,
     key::InvalidName,
     rejection::{Code, Rejection},
-    setting::header_name,
+    validate::header_name,
 };
 
 type HeadFn = dyn Fn(&Parts) -> Option<String> + Send + Sync;

@@ -26,5 +26,7 @@ meanings! {
     BodyTooLarge => "The body is too large.",
     StoreUnavailable => "The server cannot reach its records. Retry with the same key.",
     Overloaded => "The server is too busy. Retry with the same key.",
+    BodyStalled => "The body stopped arriving. Retry with the same key.",
+    Misconfigured => "The server is set up wrongly. This request did not run.",
     StreamUnsupported => "A streaming call of this kind cannot have a key.",
 }

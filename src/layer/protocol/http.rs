@@ -1,9 +1,22 @@
-//! What an HTTP status says about a request's effect.
+//! Which HTTP requests can be protected, and what their statuses say about their effects.
 
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 
 use super::Status;
-use crate::engine::{Effect, Exit};
+use crate::{
+    engine::{Effect, Exit},
+    fingerprint::is_connect_stream,
+    rejection::{Code, Rejection},
+};
+
+pub(super) fn check(headers: &HeaderMap) -> Result<(), Rejection> {
+    if is_connect_stream(headers) {
+        // It is always answered 200, with any error in its body, so a failure would look like a success.
+        let cause = "a Connect streaming call cannot have an idempotency key";
+        return Err(Rejection::bad_input(Code::StreamUnsupported, cause));
+    }
+    Ok(())
+}
 
 pub(super) fn classify(status: StatusCode) -> Status {
     let effect = match status.as_u16() {

@@ -56,9 +56,9 @@ impl Call {
     }
 
     /// Refuses a call that the layer cannot protect, before its body is read.
-    pub(super) fn check_head(self) -> Result<(), Rejection> {
+    pub(super) fn check_head(self, headers: &HeaderMap) -> Result<(), Rejection> {
         match self {
-            Self::Http => Ok(()),
+            Self::Http => http::check(headers),
             Self::Grpc(call) => call.check(),
         }
     }
@@ -67,6 +67,14 @@ impl Call {
         match self {
             Self::Http => Ok(()),
             Self::Grpc(_) => grpc::check_body(body),
+        }
+    }
+
+    /// The size of an uncompressed body that would take about as long to fingerprint.
+    pub(super) fn weight(self, headers: &HeaderMap, body: &[u8]) -> usize {
+        match self {
+            Self::Grpc(_) if grpc::is_compressed(headers) => body.len().saturating_mul(64),
+            _ => body.len(),
         }
     }
 

@@ -64,6 +64,12 @@ impl<S: Store> IdempotencyLayer<S> {
         self.with_engine(self.engine().clone().max_operations(operations))
     }
 
+    /// How many bytes of requests and responses may be in memory. See [`Engine::max_buffered_bytes`].
+    #[track_caller]
+    pub fn max_buffered_bytes(self, bytes: usize) -> Self {
+        self.with_engine(self.engine().clone().max_buffered_bytes(bytes))
+    }
+
     /// The largest response body that is stored. See [`Engine::max_response_size`].
     #[track_caller]
     pub fn max_response_size(self, bytes: usize) -> Self {

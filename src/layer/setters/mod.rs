@@ -11,8 +11,8 @@ use super::{Dialect, IdempotencyLayer, KeySource, protocol::grpc::Streaming};
 use crate::{
     engine::Effect,
     rejection::{Code, Rejection},
-    setting::nonzero,
     store::Store,
+    validate::nonzero,
 };
 
 /// Keys and streams. Each setter panics at once on a value that makes no sense.

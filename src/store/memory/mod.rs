@@ -8,7 +8,7 @@ use std::{
     hash::{BuildHasher, BuildHasherDefault, Hasher, RandomState},
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, SystemTime},
 };
@@ -25,6 +25,7 @@ use super::{
     Entry, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
     reclaimer::{Reclaim, Reclaimer},
 };
+use crate::quota::Quota;
 
 /// Partitions give listings an order to page through, and keep each resize and purge short.
 const PARTITIONS: u16 = 256;
@@ -34,7 +35,8 @@ const PARTITIONS: u16 = 256;
 /// Its records end with the process, and no other process sees them: it suits tests, and a single
 /// replica whose clients do not retry across a restart. Clones share their records.
 ///
-/// It never evicts. When full it refuses new keys, and still replays and settles those it has.
+/// It never evicts. When full it refuses new keys, and still replays and settles those it has. Its
+/// last quarter is kept for scopes that hold little, so that no scope can shut the others out.
 ///
 /// ```
 /// use tower_idempotency::MemoryStore;
@@ -50,7 +52,7 @@ struct Shared {
     /// Keyed at random, because clients choose the ids.
     hasher: RandomState,
     max_bytes: usize,
-    used_bytes: AtomicUsize,
+    bytes: Quota,
     warned: AtomicBool,
     /// One reading of both clocks. Time goes on from the monotonic one, which cannot step.
     origin: (Instant, Micros),
@@ -76,7 +78,7 @@ impl MemoryStore {
             partitions: DashMap::with_hasher_and_shard_amount(Default::default(), 64),
             hasher: RandomState::new(),
             max_bytes,
-            used_bytes: AtomicUsize::new(0),
+            bytes: Quota::default(),
             warned: AtomicBool::new(false),
             origin: (Instant::now(), micros(since_epoch)),
             reclaimer: Reclaimer::default(),
@@ -85,7 +87,7 @@ impl MemoryStore {
 
     /// The memory that the records take, with those that have expired and are not yet reclaimed.
     pub fn used_bytes(&self) -> usize {
-        self.0.used_bytes.load(Relaxed)
+        self.0.bytes.used()
     }
 
     fn write(
@@ -105,14 +107,14 @@ impl MemoryStore {
         let replaced = match write {
             Some(write) => {
                 let slot = Slot::new(id, hash, write, now);
-                shared.reserve(slot.size(), expected.is_none())?;
+                shared.reserve(&slot, expected.is_none())?;
                 partition.put(slot)
             }
             None => partition.take(id.as_str().as_bytes(), hash),
         };
         drop(partition);
         if let Some(slot) = replaced {
-            shared.used_bytes.fetch_sub(slot.size(), Relaxed);
+            shared.release(&slot);
         }
         shared.keep_reclaiming();
         Ok(Written::Applied)
@@ -133,12 +135,16 @@ impl Shared {
     }
 
     /// Only a new key is refused: a claim that could not be settled would become unknown.
-    fn reserve(&self, bytes: usize, is_new_key: bool) -> Result<(), StoreError> {
-        let used = self.used_bytes.fetch_add(bytes, Relaxed) + bytes;
-        if is_new_key && used > self.max_bytes {
-            self.used_bytes.fetch_sub(bytes, Relaxed);
-            return Err(StoreError::full(format!("its limit is {} bytes", self.max_bytes)));
+    fn reserve(&self, slot: &Slot, is_new_key: bool) -> Result<(), StoreError> {
+        if !is_new_key {
+            self.bytes.take(slot.share(), slot.size());
+        } else if !self.bytes.try_take(slot.share(), slot.size(), self.max_bytes) {
+            let limit = self.max_bytes;
+            return Err(StoreError::full(format!(
+                "its limit of {limit} bytes, or this scope's share of it, is reached"
+            )));
         }
+        let used = self.bytes.used();
         if used >= self.warning_level() && !self.warned.swap(true, Relaxed) {
             tracing::warn!(
                 used_bytes = used,
@@ -149,6 +155,10 @@ impl Shared {
         Ok(())
     }
 
+    fn release(&self, slot: &Slot) {
+        self.bytes.give_back(slot.share(), slot.size());
+    }
+
     fn warning_level(&self) -> usize {
         self.max_bytes / 5 * 4
     }
@@ -156,14 +166,16 @@ impl Shared {
     async fn purge(&self) -> u64 {
         let mut records = 0;
         for index in 0..PARTITIONS {
-            let freed = self.partitions.get_mut(&index).map(|mut p| p.purge(self.now()));
+            let freed = self
+                .partitions
+                .get_mut(&index)
+                .map(|mut p| p.purge(self.now(), |slot| self.release(slot)));
             if let Some(freed) = freed {
-                records += freed.records as u64;
-                self.used_bytes.fetch_sub(freed.bytes, Relaxed);
+                records += freed;
                 tokio::task::coop::consume_budget().await;
             }
         }
-        if self.used_bytes.load(Relaxed) < self.warning_level() {
+        if self.bytes.used() < self.warning_level() {
             self.warned.store(false, Relaxed);
         }
         records
@@ -177,7 +189,7 @@ impl Reclaim for Shared {
 
     /// A pass may read every record, so a larger store passes less often.
     fn pause(&self) -> Duration {
-        Duration::from_secs(1 + (self.used_bytes.load(Relaxed) >> 26) as u64)
+        Duration::from_secs(1 + (self.bytes.used() >> 26) as u64)
     }
 
     async fn reclaim(&self) {

@@ -12,13 +12,6 @@ pub(super) struct Partition {
     next_expiry: Micros,
 }
 
-/// What a purge freed.
-#[derive(Default)]
-pub(super) struct Freed {
-    pub(super) records: usize,
-    pub(super) bytes: usize,
-}
-
 impl Default for Partition {
     fn default() -> Self {
         Self { unsettled: HashTable::new(), settled: HashTable::new(), next_expiry: NEVER }
@@ -57,8 +50,9 @@ impl Partition {
     }
 
     /// Drops the records that have expired, and the room that a burst has left in the tables.
-    pub(super) fn purge(&mut self, now: Micros) -> Freed {
-        let mut freed = Freed::default();
+    /// Gives how many records went.
+    pub(super) fn purge(&mut self, now: Micros, release: impl Fn(&Slot)) -> u64 {
+        let mut freed = 0;
         if self.next_expiry <= now {
             self.next_expiry = NEVER;
             self.settled.retain(|slot| {
@@ -66,8 +60,8 @@ impl Partition {
                 if live {
                     self.next_expiry = self.next_expiry.min(slot.expires_at());
                 } else {
-                    freed.records += 1;
-                    freed.bytes += slot.size();
+                    freed += 1;
+                    release(slot);
                 }
                 live
             });

@@ -8,7 +8,10 @@ use std::{
 
 use bytes::{BufMut, Bytes};
 
-use crate::store::{Entry, RecordId, Version, Write};
+use crate::{
+    quota::Share,
+    store::{Entry, RecordId, Version, Write},
+};
 
 /// Microseconds since the Unix epoch.
 pub(super) type Micros = u64;
@@ -54,6 +57,10 @@ impl Slot {
 
     pub(super) fn id(&self) -> &[u8] {
         &self.packed[ID..][..usize::from(self.id_len)]
+    }
+
+    pub(super) fn share(&self) -> Share {
+        Share::of(self.id().split(|&byte| byte == 0x1f).nth(1).unwrap_or_default())
     }
 
     pub(super) fn version(&self) -> Version {

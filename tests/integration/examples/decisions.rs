@@ -238,7 +238,7 @@ async fn bad_input_records_nothing_and_leaves_the_key_free() {
         (record(&refund("k")).with("content-type", "text/plain"), "415 ran"),
         (record(&refund(" ")), "400 KEY_INVALID"),
         (record(&refund(&"k".repeat(256))), "400 KEY_INVALID"),
-        (record(&refund_with(&["options", "idempotency_key"], json!(17))), "400 KEY_INVALID"),
+        (record(&refund_with(&["options", "idempotency_key"], json!(1.5))), "400 KEY_INVALID"),
     ] {
         let answer = api.send(request).await;
         assert_eq!(answer.gist(), gist);

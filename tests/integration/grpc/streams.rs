@@ -131,7 +131,7 @@ async fn a_server_stream_that_is_refused_before_any_message_frees_its_key() {
 async fn an_undeclared_request_stream_with_a_key_ends_in_an_error_at_the_read_limit() {
     let (bank, caller) = start(&layer().read_timeout(millis(50))).await;
     let echo = soon(caller.stub().echo(keyed("a", left_open([text("hi")])))).await.unwrap_err();
-    assert_eq!(failure(&echo), "InvalidArgument BODY_UNREADABLE");
+    assert_eq!(failure(&echo), "Unavailable BODY_STALLED");
     assert!(echo.message().contains("streams its requests"), "{echo:?}");
     assert_eq!(bank.runs(), 0);
 }

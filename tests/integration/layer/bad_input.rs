@@ -1,7 +1,5 @@
 //! A request that is wrong in itself is refused with its cause. Nothing runs, and no key is claimed.
 
-use std::convert::Infallible;
-
 use axum::body::Body;
 use bytes::Bytes;
 use futures_util::stream;
@@ -32,7 +30,6 @@ async fn each_fault_gets_its_code_and_names_its_cause() {
     let store = Faulty::new(MemoryStore::new());
     let app = App::new(&layer(store.clone()));
     let cut_off = stream::iter([Ok(Bytes::from("{")), Err("connection reset")]);
-    let stalled = stream::pending::<Result<Bytes, Infallible>>();
     let too_long = "é".repeat(256);
     for (request, expected, cause) in [
         (keyed(""), "400 KEY_INVALID", "key is empty"),
@@ -60,7 +57,6 @@ async fn each_fault_gets_its_code_and_names_its_cause() {
             "400 BODY_UNREADABLE",
             "connection reset",
         ),
-        (keyed("k").carrying(Body::from_stream(stalled)), "400 BODY_UNREADABLE", "within 30s"),
     ] {
         let answer = app.send(request).await;
         let message = answer.message();

@@ -20,7 +20,7 @@ use tower_http::{
     catch_panic::CatchPanicLayer, compression::CompressionLayer, limit::RequestBodyLimitLayer,
     timeout::TimeoutLayer, trace::TraceLayer,
 };
-use tower_idempotency::{KeySource, MemoryStore, layer::RequestBody};
+use tower_idempotency::{MemoryStore, layer::RequestBody};
 
 use crate::support::*;
 
@@ -44,7 +44,7 @@ on_every_store! {
     async fn a_request_claimed_by_an_outer_layer_passes_through_an_inner_one(store) {
         let link = Faulty::new(store);
         let outer = layer(link.clone());
-        let separately_made = layer(link.clone()).require_key().key_source(KeySource::header("x-other"));
+        let separately_made = layer(link.clone()).require_key();
         let app = charges().layer(outer.clone()).layer(separately_made).layer(outer);
         assert_eq!(twice(&app).await, RUN_THEN_REPLAY);
         assert_eq!(link.calls(), [Call::Insert, Call::Read, Call::Settle, Call::Insert]);

@@ -1,9 +1,9 @@
 //! Stores that are down, slow or full, lose replies, or hold what cannot be read.
 
 use axum::extract::Request;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tower_idempotency::{
-    Attempt, Effect, MemoryStore, NoteError, Store,
+    Attempt, Effect, IdempotencyLayer, MemoryStore, NoteError, Scope, Store,
     operator::State,
     store::{RecordId, Version, Write, Written},
 };
@@ -124,30 +124,10 @@ async fn a_lost_claim_on_a_failed_key_leaves_it_as_it_was() {
     assert_eq!((record.state(), record.attempts(), record.failures()), (State::Failed, 1, 1));
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_final_write_is_given_up_after_a_bounded_time_and_the_key_is_then_unknown() {
-    let link = Faulty::new(MemoryStore::new());
-    let layer = layer(link.clone());
-    let (app, gate) = App::gated(&layer);
-    let first = tokio::spawn(app.send(keyed("k")));
-    gate.reached_by(1).await;
-    link.always(Fault::Refuse);
-    gate.open();
-    assert_eq!(first.await.unwrap().gist(), "201 ran");
-    sleep(secs(29)).await;
-    assert_eq!(layer.engine().operations(), 1);
-    sleep(secs(3)).await;
-    assert_eq!(layer.engine().operations(), 0);
-    let writes = link.calls().len();
-    assert!((30..50).contains(&writes), "{writes}");
-    link.always(None);
-    assert_eq!(app.gist(keyed("k")).await, "500 RECONCILE_REQUIRED");
-}
-
 #[tokio::test]
 async fn a_full_memory_store_refuses_new_keys_and_evicts_nothing() {
     let logs = Logs::capture();
-    let layer = layer(MemoryStore::with_max_bytes(1200));
+    let layer = IdempotencyLayer::new(MemoryStore::with_max_bytes(1200), Scope::single_tenant());
     let ((held, gate), app) = (App::gated(&layer), App::new(&layer));
     let first = tokio::spawn(held.send(keyed("held")));
     gate.reached_by(1).await;

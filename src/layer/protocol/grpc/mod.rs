@@ -74,6 +74,9 @@ impl Call {
         }
         if self.is_web {
             // Its status is hidden in its body, so a failure would look like a success.
+            tracing::error!(
+                "a keyed gRPC-Web call was refused; put the gRPC-Web layer outside this one"
+            );
             let message = "Nothing ran, because this gRPC-Web call reached the idempotency layer \
                            untranslated. The server must put its gRPC-Web layer outside that one.";
             return Err(Rejection::new(Code::BodyUnreadable, message));
@@ -105,6 +108,10 @@ impl Call {
         }
         Ok(())
     }
+}
+
+pub(super) fn is_compressed(headers: &HeaderMap) -> bool {
+    headers.get(ENCODING).is_some_and(|name| name != "identity")
 }
 
 /// Refuses a body that was cut off before its first byte. tonic would answer `INTERNAL` without

@@ -46,10 +46,11 @@ fn status(code: Code) -> u8 {
     match code {
         KeyReused | KeyMissing | KeyInvalid | ScopeInvalid => code::INVALID_ARGUMENT,
         BodyTooDeep | BodyUnreadable | StreamUnsupported => code::INVALID_ARGUMENT,
-        InFlight | StoreUnavailable | Overloaded => code::UNAVAILABLE,
+        InFlight | StoreUnavailable | Overloaded | BodyStalled => code::UNAVAILABLE,
         LimitReached | BodyTooLarge => code::RESOURCE_EXHAUSTED,
         ReconcileRequired | ResponseNotStored | FingerprintChanged => code::UNKNOWN,
         RolledBack => code::ABORTED,
+        Misconfigured => code::INTERNAL,
     }
 }
 
