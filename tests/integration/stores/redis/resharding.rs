@@ -73,11 +73,9 @@ impl Move {
     }
 }
 
-const SOME_RECORDS: &str = "*{00}:r:*[0-4]";
-
 #[tokio::test]
 async fn a_listing_while_a_slot_moves_is_whole_and_unlists_nothing() {
-    for moved_first in [SOME_RECORDS, "*{00}:unsettled"] {
+    for moved_first in ["*{00}:unsettled", "*{00}:r:*[0-4]"] {
         let slot = Move::new().await;
         for id in &slot.ids {
             insert(&slot.store, id, claim()).await;
@@ -99,7 +97,8 @@ async fn a_purge_while_a_slot_moves_unlists_no_live_record() {
         eventually("it expired", async || slot.store.read(id).await.unwrap().is_none()).await;
         insert(&slot.store, id, done(None)).await;
     }
-    slot.begin(SOME_RECORDS).await;
+    // The indexes `expiring` and `settled` move first.
+    slot.begin("*{00}:[es]*").await;
     assert_eq!(slot.store.purge().await.unwrap_or(0), 0);
     slot.finish().await;
     assert_eq!(slot.store.purge().await.unwrap(), 0);
