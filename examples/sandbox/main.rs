@@ -62,6 +62,9 @@ struct Flags {
     /// How many operations may run or wait at once
     #[arg(long, value_name = "N")]
     max_operations: Option<NonZeroUsize>,
+    /// How many bytes of requests and responses may be in memory at once
+    #[arg(long, value_name = "N")]
+    max_buffered_bytes: Option<NonZeroUsize>,
     /// The statuses and bodies of rejections
     #[arg(long, value_enum, ignore_case = true, default_value = "default")]
     dialect: DialectFlag,
@@ -207,6 +210,9 @@ fn configure<S: Store>(
     }
     if let Some(timeout) = flags.read_timeout_ms {
         layer = layer.read_timeout(Duration::from_millis(timeout));
+    }
+    if let Some(bytes) = flags.max_buffered_bytes {
+        layer = layer.max_buffered_bytes(bytes.get());
     }
     if let Some(operations) = flags.max_operations {
         layer = layer.max_operations(operations.get());
