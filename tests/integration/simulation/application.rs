@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use tokio::time::timeout;
-use tower_idempotency::{Code, IdempotencyLayer, Scope};
+use tower_idempotency::{Code, IdempotencyLayer, Scope, reconciler_fn};
 
 use super::{
     client::{TENANT, send},
@@ -12,8 +12,8 @@ use super::{
     link::Link,
     node::{Halt, Node, pass},
     plan::{
-        CALM, LEASE, MS, QUIET_PERIOD, RECONCILER_TIMEOUT, RUN_TIMEOUT, STORE_TIMEOUT, Settler,
-        Time, ms,
+        Breach, CALM, Key, LEASE, MS, NAMES, Nesting, QUIET_PERIOD, RECONCILER_TIMEOUT,
+        RUN_TIMEOUT, STORE_TIMEOUT, Settler, Time, key_of, ms,
     },
     settlers::{operate, reconcile},
 };
@@ -23,29 +23,40 @@ const BEAT: Time = 62 * MS;
 
 const SWEEP_INTERVAL: u64 = 80;
 
+/// Two layers with the same settings, each with an engine and a connection of its own.
+pub(super) struct Layers {
+    pub(super) main: IdempotencyLayer<Link>,
+    pub(super) second: IdempotencyLayer<Link>,
+}
+
 pub(super) async fn serve(node: Arc<Node>) {
-    let layer = layer(&node);
+    let main = layer(&node);
+    let second = if node.plan.nesting.is_some() { layer(&node) } else { main.clone() };
+    let layers = Layers { main, second };
     if node.plan.settler == Settler::Sweeps && (node.index == 0 || node.pick([true, false])) {
-        tokio::spawn(layer.engine().sweep(ms(SWEEP_INTERVAL)));
+        tokio::spawn(layers.main.engine().sweep(ms(SWEEP_INTERVAL)));
     }
 
     let mut visits = Vec::new();
     for beat in node.now().div_ceil(BEAT)..CALM / BEAT {
         for _ in 0..node.pick([0, 0, 0, 0, 1, 1, 2]) {
-            visits.push(visit(&node, &layer, beat * BEAT + node.below([1, 4 * MS, BEAT])));
+            visits.push(visit(&node, &layers, beat * BEAT + node.below([1, 4 * MS, BEAT])));
         }
     }
     // In one task, because tokio would wake the tasks that wait on one key in a random order.
     join_all(visits).await;
-    node.sleep_until(CALM).await;
-    layer.drain().await;
+    node.sleep_until(node.plan.recovery()).await;
+    // Either may be the outer one, whose handler starts operations on the other.
+    for layer in [&layers.main, &layers.second, &layers.main] {
+        layer.drain().await;
+    }
 
     let drained = node.observe(|world| {
         world.drained += 1;
         world.drained
     });
     if drained.await == node.plan.nodes {
-        audit(&node, &layer).await;
+        audit(&node, &layers).await;
         node.halt(Halt::Done);
     }
 }
@@ -66,10 +77,11 @@ fn layer(node: &Arc<Node>) -> IdempotencyLayer<Link> {
     }
     if plan.settler != Settler::Operator {
         let node = node.clone();
-        let reconciler = move |record| {
-            let node = node.clone();
-            async move { reconcile(&node, record).await }
-        };
+        let mut reconciler =
+            reconciler_fn(move |record| async move { reconcile(&node, record).await });
+        if plan.refund.is_some() && plan.breach != Some(Breach::ReconcilerIsUnbound) {
+            reconciler = reconciler.endpoint("POST /charges").job("charge");
+        }
         layer = layer
             .reconciler("charges", ms(QUIET_PERIOD), reconciler)
             .reconciler_timeout(ms(RECONCILER_TIMEOUT));
@@ -78,13 +90,13 @@ fn layer(node: &Arc<Node>) -> IdempotencyLayer<Link> {
 }
 
 /// A client, who may not wait for the answer, or an operator.
-async fn visit(node: &Arc<Node>, layer: &IdempotencyLayer<Link>, at: Time) {
+async fn visit(node: &Arc<Node>, layers: &Layers, at: Time) {
     node.sleep_until(at).await;
     let key = node.below([node.plan.keys as u64]) as usize;
     if node.strikes(if node.plan.settler == Settler::Operator { 35 } else { 10 }) {
-        return Box::pin(operate(node, layer.engine(), key)).await;
+        return Box::pin(operate(node, layers.main.engine(), key)).await;
     }
-    let sending = Box::pin(send(node, layer, key, node.pick([1, 1, 1, 1, 1, 2])));
+    let sending = Box::pin(send(node, layers, key, node.pick([1, 1, 1, 1, 1, 2])));
     if !node.strikes(15) {
         sending.await;
     } else if timeout(ms(node.below([3, 30])), sending).await.is_err() {
@@ -93,32 +105,55 @@ async fn visit(node: &Arc<Node>, layer: &IdempotencyLayer<Link>, at: Time) {
 }
 
 /// Ends once every key has a final response. If that never comes, the run ends unsettled.
-async fn audit(node: &Arc<Node>, layer: &IdempotencyLayer<Link>) {
+async fn audit(node: &Arc<Node>, layers: &Layers) {
     let last_arrival = node.observe(|world| world.last_arrival()).await;
     node.sleep_until(last_arrival).await;
-    let is_settled = async || node.observe(|world| world.database.unsettled().is_empty()).await;
+    for owner in node.observe(|world| world.database.holders()).await {
+        node.log(Event::LeftUnsettled(owner));
+    }
+    let unsettled = async || -> Vec<Key> {
+        let records = node.observe(|world| world.database.unsettled()).await;
+        records.iter().map(|(id, _)| key_of(id.scope(), id.key())).collect()
+    };
+    let plan = node.plan;
+    // No retry needs to come under the same outer key.
+    let needs_operator = |&key: &Key| {
+        plan.is_refund(key)
+            || plan.settler == Settler::Operator
+            || (plan.settler == Settler::Retries && key >= NAMES.len())
+    };
+    let call_operator = async || {
+        for key in unsettled().await.into_iter().filter(needs_operator) {
+            Box::pin(operate(node, layers.main.engine(), key)).await;
+        }
+        pass(QUIET_PERIOD).await;
+    };
 
-    if node.plan.settler == Settler::Sweeps && !is_settled().await {
-        while !is_settled().await {
+    if plan.settler == Settler::Sweeps && !unsettled().await.iter().all(needs_operator) {
+        while !unsettled().await.iter().all(needs_operator) {
             pass(SWEEP_INTERVAL).await;
         }
         node.saw("sweeps settled what no retry came for");
     }
-    for key in 0..node.plan.keys {
+    for key in 0..plan.keys {
         let mut amount = 1;
         loop {
-            match Box::pin(send(node, layer, key, amount)).await {
+            match Box::pin(send(node, layers, key, amount)).await {
                 Answer::Fresh(_) | Answer::Replayed(_) => break,
                 Answer::Rejected(Code::KeyReused) => amount = 3 - amount,
-                _ if node.plan.settler == Settler::Operator => {
-                    Box::pin(operate(node, layer.engine(), key)).await;
-                }
                 _ => {}
             }
-            pass(QUIET_PERIOD).await;
+            call_operator().await;
         }
     }
-    if is_settled().await {
+    // An outer layer can replay a response whose inner record is still unknown.
+    while plan.nesting == Some(Nesting::OwnKey)
+        && let Some(&key) = unsettled().await.first()
+    {
+        Box::pin(operate(node, layers.main.engine(), key)).await;
+        pass(QUIET_PERIOD).await;
+    }
+    if unsettled().await.is_empty() {
         node.log(Event::Settled);
     }
 }

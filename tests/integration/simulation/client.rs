@@ -1,77 +1,115 @@
-//! Sends one operation to a node, as a request through the layer or as a job.
+//! Sends one operation to a node, as a request through its layers or as a job.
 
-use std::sync::Arc;
+use std::{fmt::Debug, sync::Arc};
 
 use bytes::Bytes;
-use http::{HeaderName, HeaderValue, Method, Response, StatusCode, Uri, header::CONTENT_TYPE};
+use http::{HeaderName, Response, header::CONTENT_TYPE};
+use http_body::Body;
 use http_body_util::{BodyExt, Full};
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_idempotency::{
-    Attempt, IdempotencyLayer, Rejection,
+    Attempt, IdempotencyLayer, KeySource, Rejection,
     headers::{IDEMPOTENCY_KEY, IDEMPOTENT_REPLAYED},
     job::{Job, JobError},
     layer::RequestBody,
 };
 
 use super::{
+    application::Layers,
+    downstream::PASSED_ON,
     handler::{Broken, handle},
     history::{Answer, Event, Receipt, Request},
     link::Link,
     node::Node,
-    plan::{Key, NAMES},
+    plan::{Key, NAMES, Nesting, name_of, outer_key},
 };
 
 pub(super) const TENANT: HeaderName = HeaderName::from_static("x-tenant-id");
 
-pub(super) async fn send(
-    node: &Arc<Node>,
-    layer: &IdempotencyLayer<Link>,
-    key: Key,
-    amount: u32,
-) -> Answer {
+type Message = http::Request<Full<Bytes>>;
+
+pub(super) async fn send(node: &Arc<Node>, layers: &Layers, key: Key, amount: u32) -> Answer {
     let request = Request { id: node.world().serial(), key, amount };
+    let id = NAMES[key].1;
     let body = match node.pick([true, true, false]) {
-        true => format!(r#"{{"amount":{amount},"to":"x"}}"#),
-        false => format!(r#"{{ "to": "\u0078", "amount": {amount}.0 }}"#),
+        true => format!(r#"{{"amount":{amount},"id":"{id}","to":"x"}}"#),
+        false => format!(r#"{{ "to": "\u0078", "id": "{id}", "amount": {amount}.0 }}"#),
     };
     let in_transaction = node.below([100]) < node.plan.transactions.into();
-    let layer = &if in_transaction { layer.clone().transactional() } else { layer.clone() };
+    let layer = match in_transaction {
+        true => layers.main.clone().transactional(),
+        false => layers.main.clone(),
+    };
+    let message = |key| message(node.plan.kind_of(key), key, body.clone());
+
     node.log(Event::Sent(request));
-    let answer = match node.plan.job == Some(key) {
-        true => deliver_job(node.clone(), layer, request, body).await,
-        false => post(node.clone(), layer, request, body).await,
+    let answer = match node.plan.nesting {
+        _ if node.plan.job == Some(key) => deliver_job(node.clone(), &layer, request, body).await,
+        None => {
+            let node = node.clone();
+            let handler = service_fn(move |message| serve(node.clone(), message, request));
+            post(layer.layer(handler), message(key)).await
+        }
+        Some(Nesting::SameRecord) => {
+            node.saw("nested: the same record");
+            // Another engine could not see a claim in a transaction.
+            let is_apart = !in_transaction && node.pick([true, false]);
+            let inner = if is_apart { &layers.second } else { &layer };
+            post_through(node, [&layer, inner], request, message(key)).await
+        }
+        Some(Nesting::OwnKey) => {
+            node.saw("nested: an inner key");
+            let inner = layer.key_source(KeySource::json_pointer("/id").unwrap());
+            let outer = outer_key(key, 2 * amount as usize - node.pick([0, 1]));
+            post_through(node, [&layers.second, &inner], request, message(outer)).await
+        }
     };
     node.log(Event::Answered(request, answer));
     answer
 }
 
-async fn post(
-    node: Arc<Node>,
-    layer: &IdempotencyLayer<Link>,
-    request: Request,
-    body: String,
-) -> Answer {
-    let service = service_fn(move |inner: http::Request<RequestBody<Full<Bytes>>>| {
-        let node = node.clone();
-        async move {
-            let attempt: &Attempt = inner.extensions().get().expect("a keyed request");
-            let (status, receipt) = handle(&node, attempt, request).await?;
-            let body = receipt.map(Receipt::text).unwrap_or_default();
-            let mut response = Response::new(Full::<Bytes>::from(body));
-            *response.status_mut() = StatusCode::from_u16(status).unwrap();
-            Ok::<_, Broken>(response)
-        }
-    });
-    let (scope, key) = NAMES[request.key];
-    let mut message = http::Request::new(Full::<Bytes>::from(body));
-    (*message.method_mut(), *message.uri_mut()) = (Method::POST, Uri::from_static("/charges"));
-    let headers = [(TENANT, scope), (IDEMPOTENCY_KEY, key), (CONTENT_TYPE, "application/json")];
-    message
-        .headers_mut()
-        .extend(headers.map(|(name, text)| (name, HeaderValue::from_static(text))));
+pub(super) fn message(route: &str, key: Key, body: String) -> Message {
+    let (scope, key) = name_of(key);
+    http::Request::post(format!("/{route}s"))
+        .header(TENANT, scope)
+        .header(IDEMPOTENCY_KEY, key)
+        .header(CONTENT_TYPE, "application/json")
+        .body(body.into())
+        .unwrap()
+}
 
-    let Ok(response) = layer.layer(service).oneshot(message).await else { return Answer::Failed };
-    if let Some(rejection) = response.extensions().get::<Rejection>() {
+fn serve<B>(
+    node: Arc<Node>,
+    message: http::Request<B>,
+    request: Request,
+) -> impl Future<Output = Result<Response<Full<Bytes>>, Broken>> + use<B> {
+    let attempt: Attempt = message.extensions().get().cloned().expect("a keyed request");
+    async move { handle(&node, &attempt, request).await }
+}
+
+async fn post_through(
+    node: &Arc<Node>,
+    [outer, inner]: [&IdempotencyLayer<Link>; 2],
+    request: Request,
+    message: Message,
+) -> Answer {
+    let (node, inner) = (node.clone(), inner.clone());
+    let between = service_fn(move |message: http::Request<RequestBody<Full<Bytes>>>| {
+        node.log_as_owner(Event::Entered);
+        let node = node.clone();
+        let handler = service_fn(move |message| serve(node.clone(), message, request));
+        inner.layer(handler).oneshot(message)
+    });
+    post(outer.layer(between), message).await
+}
+
+pub(super) async fn post<B: Body<Error: Debug>>(
+    service: impl Service<Message, Response = Response<B>>,
+    message: Message,
+) -> Answer {
+    let Ok(response) = service.oneshot(message).await else { return Answer::Failed };
+    let is_own = !response.headers().contains_key(PASSED_ON);
+    if let (Some(rejection), true) = (response.extensions().get::<Rejection>(), is_own) {
         return understand(rejection);
     }
     let is_replay = response.headers().contains_key(IDEMPOTENT_REPLAYED);
@@ -86,11 +124,13 @@ async fn deliver_job(
 ) -> Answer {
     node.saw("jobs");
     let (scope, key) = NAMES[request.key];
+    let job = Job::json(scope, key, body).name(node.plan.kind_of(request.key));
     let work = move |attempt| async move {
-        let (_, receipt) = handle(&node, &attempt, request).await?;
-        receipt.map(Receipt::text).ok_or(Broken)
+        let response = handle(&node, &attempt, request).await?;
+        let Ok(body) = response.into_body().collect().await;
+        Receipt::within(&body.to_bytes()).map(Receipt::text).ok_or(Broken)
     };
-    match layer.engine().run(Job::json(scope, key, body), work).await {
+    match layer.engine().run(job, work).await {
         Ok(done) => read(done.value().as_bytes(), done.is_replay()),
         Err(JobError::Rejected(rejection)) => understand(&rejection),
         Err(_) => Answer::Failed,

@@ -24,6 +24,8 @@ pub(super) struct Database {
     claims: Vec<OpenClaim>,
     /// The transactions that have committed or rolled back.
     ended: Vec<u32>,
+    /// The owner of each write that has arrived from one.
+    authors: Vec<(Version, usize)>,
     breach: Option<Breach>,
 }
 
@@ -55,9 +57,19 @@ pub(super) struct Put {
 /// What a write is to the task that sends it.
 #[derive(Clone, Copy)]
 pub(super) enum Role {
-    Claim { owner: usize },
-    ClaimIn { transaction: u32 },
-    Release { owner: usize },
+    Claim {
+        owner: usize,
+    },
+    ClaimIn {
+        transaction: u32,
+    },
+    /// Any later write that leaves the record unsettled.
+    Renewal {
+        owner: usize,
+    },
+    Release {
+        owner: usize,
+    },
     Other,
 }
 
@@ -75,7 +87,16 @@ impl Database {
             let _clock = clock.enter();
             MemoryStore::new()
         };
-        Self { records, clock, now: 0, ids: vec![], claims: vec![], ended: vec![], breach }
+        Self {
+            records,
+            clock,
+            now: 0,
+            ids: vec![],
+            claims: vec![],
+            ended: vec![],
+            authors: vec![],
+            breach,
+        }
     }
 
     /// A sender that has timed out or crashed is no longer listening for the answer.
@@ -107,6 +128,12 @@ impl Database {
         self.ids.iter().filter_map(entry).collect()
     }
 
+    /// The owners who wrote the unsettled records.
+    pub(super) fn holders(&self) -> Vec<usize> {
+        let author = |entry: &Entry| self.authors.iter().find(|it| it.0 == entry.version());
+        self.unsettled().iter().filter_map(|(_, entry)| Some(author(entry)?.1)).collect()
+    }
+
     fn set_clock(&mut self, time: Time) {
         if time > self.now {
             let _clock = self.clock.enter();
@@ -129,6 +156,11 @@ impl Database {
 
     fn put(&mut self, put: Put, history: &mut History) -> Written {
         let Put { id, expected, write, role, sent_at } = put;
+        let mut is_straggler = false;
+        if let Role::Claim { owner } | Role::Renewal { owner } | Role::Release { owner } = role {
+            is_straggler = self.authors.iter().any(|author| author.1 == owner);
+            self.authors.push((write.version(), owner));
+        }
         let found = self.read(&id);
         let ignores_version =
             self.breach == Some(Breach::StoreIgnoresVersions) && expected.is_some();
@@ -146,7 +178,10 @@ impl Database {
         }
         self.write(id, write, history);
         if let Role::Claim { owner } = role {
-            history.push((self.now, Event::Claimed { owner, delay: self.now - sent_at }));
+            history.push((
+                self.now,
+                Event::Claimed { owner, delay: self.now - sent_at, is_straggler },
+            ));
         }
         Written::Applied
     }

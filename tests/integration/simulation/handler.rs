@@ -5,9 +5,13 @@
 
 use std::{future::pending, panic::resume_unwind};
 
+use bytes::Bytes;
+use http::Response;
+use http_body_util::Full;
 use tower_idempotency::{Attempt, Effect};
 
 use super::{
+    downstream,
     history::{Event, Receipt, Request},
     node::{Node, pass},
     plan::{Breach, MS, QUIET_PERIOD},
@@ -15,8 +19,8 @@ use super::{
     world::{Charge, Parcel},
 };
 
-/// A status with its receipt, if it is final; or an error in place of a response.
-pub(super) type Ending = Result<(u16, Option<Receipt>), Broken>;
+/// A final response has a receipt as its body.
+pub(super) type Ending = Result<Response<Full<Bytes>>, Broken>;
 
 #[derive(Debug)]
 pub(super) struct Broken;
@@ -30,6 +34,7 @@ enum Script {
     Fail,
     Error,
     RefuseAfterNote,
+    PassOn,
     Panic,
     Overrun,
 }
@@ -39,6 +44,7 @@ pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> 
 
     let mut transaction = attempt.shared_transaction::<Connection>().ok();
     node.log(Event::Started(request, transaction.as_ref().map(|it| it.number)));
+    node.log_as_owner(Event::Entered);
     if attempt.number() > 1 {
         node.saw("handler: ran after an attempt with no effect");
     }
@@ -46,7 +52,7 @@ pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> 
     let script = match node.strikes(75) {
         false => Succeed,
         true if node.strikes(15) => node.pick([Decline, RefuseAfterNote, Panic, Overrun]),
-        true => node.pick([Refuse, Refuse, FailCleanly, FailCleanly, Fail, Fail, Error]),
+        true => node.pick([Refuse, Refuse, FailCleanly, FailCleanly, Fail, Fail, Error, PassOn]),
     };
     let (label, charges) = match script {
         Succeed => ("handler: succeeds", true),
@@ -57,6 +63,7 @@ pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> 
         Fail => ("handler: 500 before the effect", false),
         Error => ("handler: errors", node.pick([true, false])),
         RefuseAfterNote => ("handler: refuses after a note", node.pick([true, false])),
+        PassOn => ("handler: passes on another layer's answer", true),
         Panic => ("handler: panics", node.pick([true, false])),
         Overrun => ("handler: overruns", node.pick([true, false])),
     };
@@ -64,18 +71,21 @@ pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> 
     let disown = |effect, status| {
         attempt.mark(effect);
         node.log(Event::Disowned(request));
-        Ok((status, None))
+        node.log_as_owner(Event::Concluded);
+        respond(status, None)
     };
     let issue = |status| {
         let receipt = Receipt(node.world().serial());
         node.log(Event::Issued(request, receipt));
-        Ok((status, Some(receipt)))
+        node.log_as_owner(Event::Concluded);
+        respond(status, Some(receipt))
     };
 
     work(node).await;
+    let kind = node.plan.kind_of(request.key);
     let reference = match node.plan.finds_by_note {
-        true => format!("request {}", request.id),
-        false => attempt.derived_key("charge"),
+        true => format!("{kind} {}", request.id),
+        false => attempt.derived_key(kind),
     };
     let needs_note = (charges && node.plan.finds_by_note) || matches!(script, RefuseAfterNote);
     if let Some(transaction) = &mut transaction {
@@ -106,17 +116,23 @@ pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> 
         }
         Refuse => disown(Effect::Refused, 400),
         FailCleanly => disown(Effect::None, 503),
-        Fail => Ok((500, None)),
+        Fail => respond(500, None),
         Error => Err(Broken),
-        RefuseAfterNote => Ok((400, None)),
+        RefuseAfterNote => respond(400, None),
+        PassOn => Ok(downstream::refusal(node).await),
         // Unlike `panic!`, this prints nothing.
         Panic => resume_unwind(Box::new(())),
         Overrun => pending().await,
     }
 }
 
+pub(super) fn respond(status: u16, receipt: Option<Receipt>) -> Ending {
+    let body = receipt.map(Receipt::text).unwrap_or_default();
+    Ok(Response::builder().status(status).body(body.into()).unwrap())
+}
+
 /// Takes no time, a little, or enough for the lease to need renewing.
-async fn work(node: &Node) {
+pub(super) async fn work(node: &Node) {
     node.risk_mishap();
     pass(if node.strikes(25) { node.below([80]) } else { node.pick([0, 1, 4]) }).await;
 }

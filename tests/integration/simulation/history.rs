@@ -72,11 +72,27 @@ pub(super) enum Event {
     Stored(Key, Option<Receipt>),
     /// A write of this response ended in an error or a timeout.
     WriteFailed(Receipt),
+    /// `owner` sent its first write.
+    Claiming {
+        owner: usize,
+        node: usize,
+    },
     /// The store applied the first write of `owner`, this long after it was sent.
     Claimed {
         owner: usize,
         delay: Time,
+        /// Whether another of its writes, or a copy of this one, had arrived before.
+        is_straggler: bool,
     },
+    /// This owner called its handler, or a layer further in.
+    Entered(usize),
+    /// This owner's handler returned, and said what its effect was.
+    Concluded(usize),
+    /// Every node has drained, the store is back, and the record is still this owner's.
+    LeftUnsettled(usize),
+    /// The reconciler was asked about this key.
+    Asked(Key),
+    Crashed(usize),
     /// `owner` sent a write that ends its claim.
     Releasing {
         owner: usize,
@@ -107,6 +123,8 @@ impl Event {
             Self::Answered(_, Answer::RolledBack) => "answer: rolled back",
             Self::Answered(_, Answer::InDoubt) => "answer: the commit is in doubt",
             Self::WriteFailed(_) => "store: a response's write failed",
+            Self::Crashed(_) => "node: crashed",
+            Self::Asked(_) => "reconciliations",
             Self::Saw(_, label) => label,
             _ => return None,
         })

@@ -4,7 +4,7 @@ use tower_idempotency::Code;
 
 use super::{
     history::{Answer, Event, Receipt, Request},
-    plan::{Key, MS, Plan, STORE_TIMEOUT, TOMBSTONE_LIFE, Time},
+    plan::{Key, MS, Nesting, Plan, STORE_TIMEOUT, TOMBSTONE_LIFE, Time, inner_key},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +32,11 @@ pub(super) enum Invariant {
     TransactionsLeaveNoDoubt,
     /// A claim that its owner has given up does not land afterwards, within a tombstone's life.
     NoClaimAfterRelease,
+    /// However long the store was away, no key is left unknown whose owner is alive and has either
+    /// its handler's result or never called it.
+    NothingKnownIsLost,
+    /// A reconciler is asked only about the routes and jobs that it is bound to.
+    ReconcilerKeepsToItsRoutes,
     /// Once the faults end, every node drains and every key gets a final response.
     EveryKeySettles,
 }
@@ -40,7 +45,8 @@ pub(super) enum Invariant {
 pub(super) fn check(plan: &Plan, history: &[(Time, Event)]) -> Vec<(Invariant, usize)> {
     let mut past = Past {
         retention: plan.retention.map(|time| time * MS),
-        has_leases: plan.transactions < 100,
+        has_leases: plan.transactions < 100 || plan.nesting == Some(Nesting::OwnKey),
+        refund: plan.refund,
         ..Past::default()
     };
     let mut broken = Vec::new();
@@ -61,6 +67,11 @@ pub(super) fn check(plan: &Plan, history: &[(Time, Event)]) -> Vec<(Invariant, u
 struct Past {
     retention: Option<Time>,
     has_leases: bool,
+    refund: Option<Key>,
+    /// The owners who can answer for their claims, each with its node.
+    living: Vec<(usize, usize)>,
+    /// The owners who cannot know their effect.
+    in_doubt: Vec<usize>,
     sent: Vec<Request>,
     rolled_back: Vec<u32>,
     told_not_run: Vec<Request>,
@@ -158,7 +169,22 @@ impl Past {
                 require(RejectedNeverRuns, self.attempt(request).is_none());
                 self.told_not_run.push(request);
             }
-            Event::Claimed { owner, delay } => {
+            Event::Claiming { owner, node } => self.living.push((owner, node)),
+            Event::Crashed(node) => self.living.retain(|living| living.1 != node),
+            Event::Entered(owner) => self.in_doubt.push(owner),
+            Event::Concluded(owner) => self.in_doubt.retain(|&other| other != owner),
+            Event::LeftUnsettled(owner) => {
+                let is_alive = self.living.iter().any(|living| living.0 == owner);
+                require(NothingKnownIsLost, !is_alive || self.in_doubt.contains(&owner));
+            }
+            Event::Asked(key) => {
+                require(ReconcilerKeepsToItsRoutes, self.refund != Some(inner_key(key)))
+            }
+            Event::Claimed { owner, delay, is_straggler } => {
+                // Its owner may have had an answer, and then has no reason to look again.
+                if is_straggler {
+                    self.living.retain(|living| living.0 != owner);
+                }
                 // An owner relies on another's tombstone that is up to one store timeout old.
                 let is_fenced =
                     self.released.contains(&owner) && delay < (TOMBSTONE_LIFE - STORE_TIMEOUT) * MS;

@@ -18,7 +18,7 @@ use super::{
     database::{Call, Put, Role},
     history::{Event, Receipt},
     node::{Node, pass},
-    plan::STORE_TIMEOUT,
+    plan::{Breach, OutageKind, STORE_TIMEOUT},
     transaction::Transaction,
     world::Parcel,
 };
@@ -36,6 +36,8 @@ struct Fate {
     /// When the copy that is answered reaches the store. Without one, the call fails.
     heard: Option<u64>,
     returns: u64,
+    /// Whether a failure says that the call was never sent.
+    is_unsent: bool,
 }
 
 impl Link {
@@ -45,23 +47,39 @@ impl Link {
 
     fn fate(&self) -> Fate {
         let node = &self.node;
-        let answered =
-            |there, back| Fate { unheard: None, heard: Some(there), returns: there + back };
+        let answered = |there, back| Fate {
+            unheard: None,
+            heard: Some(there),
+            returns: there + back,
+            is_unsent: false,
+        };
         let failed = |unheard| Fate {
             unheard,
             heard: None,
             returns: node.pick([0, 1, 3, 2 * STORE_TIMEOUT]),
+            is_unsent: node.plan.breach == Some(Breach::StoreDeniesSending),
         };
+        let unsent = || Fate { is_unsent: true, ..failed(None) };
         // The longest outlasts a tombstone.
         let lateness = || node.below([30, 100, 200, 500]);
 
-        let (label, fate) = if node.now() < self.cut_until.load(Relaxed) {
+        let (label, fate) = if let Some((kind, left)) = node.outage() {
+            let times_out = |unheard| Fate { returns: 2 * STORE_TIMEOUT, ..failed(unheard) };
+            match kind {
+                OutageKind::Down => ("outage: no connection", unsent()),
+                OutageKind::Silent => ("outage: a call vanished", times_out(None)),
+                OutageKind::Frozen => (
+                    "outage: a call was served afterwards",
+                    times_out(Some(left + node.below([3]))),
+                ),
+            }
+        } else if node.now() < self.cut_until.load(Relaxed) {
             ("store: cut off", failed(None))
         } else if !node.strikes(node.plan.store_faults) {
             let (there, back) = node.pick([(0, 0), (0, 0), (0, 1), (1, 0), (1, 2)]);
             return answered(there, back);
         } else {
-            match node.below([13]) {
+            match node.below([14]) {
                 0 | 1 => ("store: slow", answered(node.below([15, 30]), node.below([15, 30]))),
                 2 | 3 => ("store: failed before applying", failed(None)),
                 4 | 5 => ("store: failed after applying", failed(Some(0))),
@@ -74,6 +92,7 @@ impl Link {
                     let resent = answered(node.below([STORE_TIMEOUT]), 0);
                     ("store: resent after applying", Fate { unheard: Some(0), ..resent })
                 }
+                12 => ("store: not sent", unsent()),
                 _ => {
                     self.cut_until.store(node.after(node.below([100, 250])), Relaxed);
                     ("store: cut off", failed(None))
@@ -103,7 +122,10 @@ impl Link {
         let node = &self.node;
         node.risk_mishap();
         pass(fate.returns).await;
-        let mut answer = answer.ok_or_else(|| StoreError::unavailable("an injected fault"))?;
+        let mut answer = answer.ok_or_else(|| match fate.is_unsent {
+            true => StoreError::not_sent("an injected fault"),
+            false => StoreError::unavailable("an injected fault"),
+        })?;
         Ok(node.observe(|_| answer.try_recv().expect("the call has arrived")).await)
     }
 
@@ -117,8 +139,12 @@ impl Link {
         let sent_at = self.node.now();
         let put = || Put { id: id.clone(), expected, write: write.clone(), role, sent_at };
         let mut unanswered = Unanswered(&self.node, Receipt::within(write.bytes()));
-        if let Role::Release { owner } = role {
-            self.node.log(Event::Releasing { owner });
+        match role {
+            Role::Claim { owner } => {
+                self.node.log(Event::Claiming { owner, node: self.node.index })
+            }
+            Role::Release { owner } => self.node.log(Event::Releasing { owner }),
+            _ => {}
         }
         let written = self.call(|reply| Call::Put(put(), reply)).await?;
         unanswered.1 = None;

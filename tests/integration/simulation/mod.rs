@@ -15,6 +15,7 @@
 mod application;
 mod client;
 mod database;
+mod downstream;
 mod handler;
 mod history;
 mod invariants;
@@ -70,6 +71,13 @@ const EXPECTED: &[&str] = &[
     "store: arrived again later",
     "store: resent after applying",
     "store: a response's write failed",
+    "store: not sent",
+    "outage: no connection",
+    "outage: a call vanished",
+    "outage: a call was served afterwards",
+    "nested: the same record",
+    "nested: an inner key",
+    "handler: passes on another layer's answer",
     "transaction: found its key locked",
     "transaction: lost its session",
     "commit: refused",
@@ -168,6 +176,19 @@ fn a_commit_that_drops_the_writes_but_keeps_the_record_is_caught() {
 #[test]
 fn a_reconciler_that_lies_is_caught() {
     assert_caught(Breach::ReconcilerLies, &[Invariant::NoBlindRerun, Invariant::OneEffect]);
+}
+
+#[test]
+fn a_reconciler_that_is_not_bound_to_its_routes_is_caught() {
+    assert_caught(
+        Breach::ReconcilerIsUnbound,
+        &[Invariant::ReconcilerKeepsToItsRoutes, Invariant::OneEffect],
+    );
+}
+
+#[test]
+fn a_store_that_denies_having_sent_a_claim_is_caught() {
+    assert_caught(Breach::StoreDeniesSending, &[Invariant::NothingKnownIsLost]);
 }
 
 #[test]

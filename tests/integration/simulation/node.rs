@@ -23,7 +23,7 @@ use tokio::{
 use super::{
     application,
     history::{Event, History},
-    plan::{Breach, CALM, END, MS, Plan, Time, ms, pick},
+    plan::{Breach, CALM, END, MS, OutageKind, Plan, Time, ms, pick},
     transaction::Sessions,
     world::World,
 };
@@ -118,6 +118,7 @@ impl Process {
     fn crash(&self) {
         let _context = self.runtime.enter();
         self.node.sessions.close_all(&self.node);
+        self.node.log(Event::Crashed(self.node.index));
         self.node.turn().is_dead = true;
     }
 
@@ -220,6 +221,19 @@ impl Node {
         self.world().rng.u32(..100) < percent && self.now() < CALM
     }
 
+    /// The outage that is going on, and how many milliseconds of it are left.
+    pub(super) fn outage(&self) -> Option<(OutageKind, u64)> {
+        let (outage, now) = (self.plan.outage?, self.now());
+        let is_on = (outage.from..outage.until).contains(&now);
+        is_on.then(|| (outage.kind, (outage.until - now).div_ceil(self.tick)))
+    }
+
+    /// Logs an event about the claim that the current task owns, if it owns one.
+    pub(super) fn log_as_owner(&self, event: fn(usize) -> Event) {
+        let owner = self.world().owner(tokio::task::id());
+        owner.into_iter().for_each(|owner| self.log(event(owner)));
+    }
+
     /// Perhaps crashes or pauses this node, as soon as its tasks wait.
     pub(super) fn risk_mishap(&self) {
         if !self.strikes(self.plan.mishaps) || self.turn().halt.is_some() {
@@ -227,7 +241,6 @@ impl Node {
         }
         let in_transaction = !self.sessions.is_empty();
         if self.pick([true, false, false]) {
-            self.saw("node: crashed");
             if in_transaction {
                 self.saw("node: crashed in a transaction");
             }

@@ -26,11 +26,26 @@ pub(super) const END: Time = 20_000 * MS;
 /// Scopes and keys. The first two are the same text when joined.
 pub(super) const NAMES: [(&str, &str); 3] = [("a:b", "c"), ("a", "b:c"), ("a", "c")];
 
-/// An index into [`NAMES`].
+/// An index into [`NAMES`]. Larger numbers are the keys of an [outer layer](Nesting::OwnKey).
 pub(super) type Key = usize;
 
 pub(super) fn key_of(scope: &str, key: &str) -> Key {
-    NAMES.iter().position(|&name| name == (scope, key)).expect("a name that clients send")
+    let named = NAMES.iter().position(|&name| name == (scope, key));
+    named.or_else(|| key.parse().ok()).expect("a name that clients send")
+}
+
+pub(super) fn name_of(key: Key) -> (&'static str, String) {
+    let (scope, name) = NAMES[inner_key(key)];
+    (scope, if key < NAMES.len() { name.to_owned() } else { key.to_string() })
+}
+
+/// The `nth` outer key, from 1, under which clients send `key`.
+pub(super) fn outer_key(key: Key, nth: usize) -> Key {
+    key + nth * NAMES.len()
+}
+
+pub(super) fn inner_key(key: Key) -> Key {
+    key % NAMES.len()
 }
 
 pub(super) const fn ms(milliseconds: u64) -> Duration {
@@ -45,6 +60,9 @@ pub(super) struct Plan {
     pub(super) job: Option<Key>,
     /// The percentage of requests that are served in transactional mode, on the same keys.
     pub(super) transactions: u32,
+    pub(super) nesting: Option<Nesting>,
+    /// The key, if any, of a refund. The reconciler knows only of charges.
+    pub(super) refund: Option<Key>,
     pub(super) settler: Settler,
     /// Whether a charge can be found only through its attempt's note, and not its derived key.
     pub(super) finds_by_note: bool,
@@ -58,7 +76,43 @@ pub(super) struct Plan {
     pub(super) store_faults: u32,
     /// The percentage of store calls and handler steps at which a node crashes or pauses.
     pub(super) mishaps: u32,
+    pub(super) outage: Option<Outage>,
     pub(super) breach: Option<Breach>,
+}
+
+/// What the inner of two layers around the handler does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Nesting {
+    SameRecord,
+    /// It has a key of its own, which clients send under several outer keys.
+    OwnKey,
+}
+
+/// A time when no node reaches the store, longer than any lease and any tombstone.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Outage {
+    pub(super) from: Time,
+    pub(super) until: Time,
+    pub(super) kind: OutageKind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum OutageKind {
+    /// Calls get no connection.
+    Down,
+    /// Calls vanish.
+    Silent,
+    /// Calls pile up, and the store serves them all when it wakes.
+    Frozen,
+}
+
+impl Outage {
+    fn draw(rng: &mut Rng) -> Self {
+        let from = rng.u64(..CALM);
+        let until = from + (TOMBSTONE_LIFE + pick(rng, [10, 200, 2000])) * MS;
+        let kind = pick(rng, [OutageKind::Down, OutageKind::Silent, OutageKind::Frozen]);
+        Self { from, until, kind }
+    }
 }
 
 /// Who has to settle the unknown keys once the faults end. Until then an operator also tries.
@@ -77,9 +131,11 @@ pub(super) enum Breach {
     StoreMergesScopes,
     StoreDropsTombstones,
     StoreHidesUnsettled,
+    StoreDeniesSending,
     CommitDropsRecord,
     CommitDropsWrites,
     ReconcilerLies,
+    ReconcilerIsUnbound,
     ChargeOutlastsQuietPeriod,
     ClockRunsSlow,
 }
@@ -92,6 +148,11 @@ impl Plan {
             keys,
             job: (rng.u8(..3) == 0).then(|| rng.usize(..keys)),
             transactions: pick(rng, [0, 0, 0, 40, 60, 100]),
+            nesting: pick(
+                rng,
+                [None, None, None, Some(Nesting::SameRecord), Some(Nesting::OwnKey)],
+            ),
+            refund: (rng.u8(..4) == 0).then(|| rng.usize(..keys)),
             settler: pick(
                 rng,
                 [Settler::Sweeps, Settler::Retries, Settler::Retries, Settler::Operator],
@@ -103,8 +164,23 @@ impl Plan {
             has_low_limits: rng.u8(..6) == 0,
             store_faults: pick(rng, [0, 10, 25, 50]),
             mishaps: pick(rng, [0, 3, 8, 15]),
+            outage: (rng.u8(..4) == 0).then(|| Outage::draw(rng)),
             breach,
         }
+    }
+
+    pub(super) fn is_refund(&self, key: Key) -> bool {
+        self.refund == Some(inner_key(key))
+    }
+
+    /// What the key's effect is called, which is also its job's name.
+    pub(super) fn kind_of(&self, key: Key) -> &'static str {
+        if self.is_refund(key) { "refund" } else { "charge" }
+    }
+
+    /// When the last fault is over.
+    pub(super) fn recovery(&self) -> Time {
+        self.outage.map_or(CALM, |outage| outage.until.max(CALM))
     }
 }
 

@@ -11,12 +11,12 @@ use tower_idempotency::{
 use super::{
     history::{Event, Receipt},
     node::{Node, pass},
-    plan::{Breach, Key, NAMES, QUIET_PERIOD, key_of, ms},
+    plan::{Breach, Key, QUIET_PERIOD, key_of, ms, name_of},
 };
 
 /// Says what the provider has now, and leaves the quiet period to the engine.
 pub(super) async fn reconcile(node: &Node, record: Record) -> Result<Resolution, BoxError> {
-    node.saw("reconciliations");
+    node.log(Event::Asked(key_of(record.scope(), record.key())));
     if let Some(doubt) = record.doubt() {
         node.saw(doubt.as_str());
     }
@@ -40,7 +40,7 @@ pub(super) async fn reconcile(node: &Node, record: Record) -> Result<Resolution,
             }
         }
     }
-    let resolution = look_up(node, &record).await;
+    let resolution = look_up(node, &record, "charge").await;
     node.saw(match resolution {
         Resolution::Applied(_) => "reconciler: applied",
         _ if is_quiet(&record) => "reconciler: not applied",
@@ -51,13 +51,14 @@ pub(super) async fn reconcile(node: &Node, record: Record) -> Result<Resolution,
 
 /// Looks at one key, and settles or frees it where that is safe.
 pub(super) async fn operate(node: &Node, engine: &Engine, key: Key) {
-    let (operator, (scope, key)) = (engine.operator(), NAMES[key]);
+    let kind = node.plan.kind_of(key);
+    let (operator, (scope, key)) = (engine.operator(), &name_of(key));
     let Ok(Some(record)) = operator.record(scope, key).await else { return };
     if record.state() != State::Unconfirmed {
         return;
     }
     let version = record.version();
-    let (label, result) = match look_up(node, &record).await {
+    let (label, result) = match look_up(node, &record, kind).await {
         Resolution::NotApplied if !is_quiet(&record) => return,
         Resolution::NotApplied if node.strikes(40) => {
             ("operator: forgot", operator.forget(scope, key, version).await)
@@ -75,10 +76,11 @@ fn is_quiet(record: &Record) -> bool {
     record.unknown_for() >= Some(ms(QUIET_PERIOD))
 }
 
-async fn look_up(node: &Node, record: &Record) -> Resolution {
+/// Searches the provider's charges or its refunds.
+async fn look_up(node: &Node, record: &Record, kind: &str) -> Resolution {
     let reference = match node.plan.finds_by_note {
-        true => record.note().map(str::to_owned),
-        false => Some(record.derived_key("charge")),
+        true => record.note().filter(|note| note.starts_with(kind)).map(str::to_owned),
+        false => Some(record.derived_key(kind)),
     };
     let charged = node.observe(|world| {
         let mut charges = world.charges.iter();

@@ -19,7 +19,7 @@ use super::{
     database::{Call, Commit},
     history::Event,
     node::{Node, pass},
-    plan::{STORE_TIMEOUT, Time},
+    plan::{OutageKind, STORE_TIMEOUT, Time},
     world::Parcel,
 };
 
@@ -105,9 +105,11 @@ impl OpenTransaction for Transaction {
     ) -> Result<(), TransactionError> {
         let node = self.node.clone();
         let fault = || StoreError::unavailable("an injected fault");
-        let (arrives, is_heard) = match node.strikes(node.plan.store_faults) {
-            false => (Some(node.pick([0, 0, 1])), true),
-            true => {
+        let (arrives, is_heard) = match node.outage() {
+            Some((OutageKind::Frozen, left)) => (Some(left), false),
+            Some(_) => (None, false),
+            None if !node.strikes(node.plan.store_faults) => (Some(node.pick([0, 0, 1])), true),
+            None => {
                 let (label, arrives, is_heard) = match node.below([5]) {
                     0 => ("commit: refused", None, true),
                     1 => ("commit: lost on its way", None, false),

@@ -71,15 +71,20 @@ impl World {
         self.in_transit.last_key_value().map_or(self.now, |((arrival, _), _)| *arrival)
     }
 
+    pub(super) fn owner(&self, task: task::Id) -> Option<usize> {
+        self.owners.iter().position(|&owner| owner == task)
+    }
+
     /// An attempt makes all its writes from one task, and the first of them is its claim.
     pub(super) fn role_of(&mut self, task: task::Id, write: &Write) -> Role {
-        match (self.owners.iter().position(|&owner| owner == task), write.is_unsettled()) {
+        match (self.owner(task), write.is_unsettled()) {
             (None, true) => {
                 self.owners.push(task);
                 Role::Claim { owner: self.owners.len() - 1 }
             }
             (Some(owner), false) => Role::Release { owner },
-            _ => Role::Other,
+            (Some(owner), true) => Role::Renewal { owner },
+            (None, false) => Role::Other,
         }
     }
 
