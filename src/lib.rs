@@ -83,11 +83,12 @@ pub use self::transactional::Transaction;
 #[doc(inline)]
 pub use self::{
     engine::{
-        Attempt, Doubt, Effect, Engine, NotDrained, NoteError, Reconciler, ReconcilerFn, Record,
-        Reply, Resolution, SharedTransaction, TransactionUnavailable, job, operator, reconciler_fn,
+        Attempt, Doubt, Effect, Engine, NotDrained, NoteError, OnceStep, Reconciler, ReconcilerFn,
+        Record, Reply, Resolution, SharedTransaction, Steps, TransactionUnavailable, job, operator,
+        reconciler_fn,
     },
     key::InvalidName,
-    layer::{BodyDigest, Dialect, IdempotencyLayer, KeySource, Scope},
+    layer::{BodyDigest, Dialect, IdempotencyLayer, KeepRequests, KeySource, Scope},
     rejection::{Code, Rejection},
     store::{MemoryStore, Store},
 };

@@ -144,6 +144,8 @@ pub enum Code {
     BodyStalled,
     /// The server's layers or routes are set up in a way that is not safe. Its log has the cause.
     Misconfigured,
+    /// A resumable operation stopped before its end. A retry goes on where it stopped.
+    Interrupted,
 }
 
 impl Code {
@@ -168,6 +170,7 @@ impl Code {
             Self::StreamUnsupported => "IDEMPOTENCY_STREAM_UNSUPPORTED",
             Self::BodyStalled => "IDEMPOTENCY_BODY_STALLED",
             Self::Misconfigured => "IDEMPOTENCY_MISCONFIGURED",
+            Self::Interrupted => "IDEMPOTENCY_INTERRUPTED",
         }
     }
 }

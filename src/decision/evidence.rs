@@ -12,6 +12,7 @@ pub struct Evidence {
     pub(super) fingerprint: Option<Fingerprint>,
     pub(super) record: Option<(Fingerprint, Recorded)>,
     pub(super) settings_changed: bool,
+    pub(super) is_resumable: bool,
     pub(super) is_known_to_differ: bool,
     pub(super) failure_limit: FailureLimit,
     pub(super) budget: Option<Budget>,
@@ -22,6 +23,7 @@ pub(super) enum Recorded {
     InFlight { lease_left: Duration },
     Committed,
     Unconfirmed,
+    Interrupted { failures: u32, since_stop: Duration },
     Failed { failures: u32, since_failure: Duration },
 }
 
@@ -56,6 +58,7 @@ impl Evidence {
             fingerprint: None,
             record: None,
             settings_changed: false,
+            is_resumable: false,
             is_known_to_differ: false,
             failure_limit: FailureLimit::default(),
             budget: None,
@@ -80,6 +83,18 @@ impl Evidence {
     /// Every attempt at the `recorded` content is confirmed to have had no effect.
     pub fn failed(self, recorded: Fingerprint, failures: u32, since_failure: Duration) -> Self {
         self.record(recorded, Recorded::Failed { failures, since_failure })
+    }
+
+    /// A resumable attempt at the `recorded` content has stopped, and its journal lets another go on.
+    /// `failures` counts the interruptions since a step last finished, this one included.
+    pub fn interrupted(self, recorded: Fingerprint, failures: u32, since_stop: Duration) -> Self {
+        self.record(recorded, Recorded::Interrupted { failures, since_stop })
+    }
+
+    /// Whether the request's handler has every effect inside a step. By default it has not.
+    pub fn resumable(mut self, is_resumable: bool) -> Self {
+        self.is_resumable = is_resumable;
+        self
     }
 
     /// Whether the record's fingerprint was taken under other settings than the request's.

@@ -30,13 +30,13 @@ use crate::{
 ///
 /// # Errors
 ///
-/// If the evidence is of another contract version, or is not in the form of this one.
+/// If the evidence is of an unknown contract version, or is not in the form of its version.
 pub fn decide_json(evidence: &str) -> Result<String, ContractError> {
-    let evidence = parse(evidence.trim_start_matches('\u{feff}'))?;
+    let (version, evidence) = parse(evidence.trim_start_matches('\u{feff}'))?;
     let decision = decide(&evidence);
     let retry_after_ms = decision.retry_after().map(|time| time.as_millis() as u64);
     Ok(json!({
-        "contractVersion": CONTRACT_VERSION,
+        "contractVersion": version,
         "verdict": decision.verdict().as_str(),
         "reason": decision.reason().as_str(),
         "retryAfterMs": retry_after_ms,
@@ -54,7 +54,7 @@ pub struct ContractError(#[from] Cause);
 enum Cause {
     #[error("the evidence is malformed: {0}")]
     Json(#[from] serde_json::Error),
-    #[error("contractVersion is {0}, and only {CONTRACT_VERSION} is supported")]
+    #[error("contractVersion is {0}, and only 1 to {CONTRACT_VERSION} are supported")]
     Version(serde_json::Value),
     #[error(transparent)]
     Key(#[from] InvalidName),
@@ -74,8 +74,8 @@ struct Versioned {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 struct Input<'a> {
-    #[serde(rename = "contractVersion")]
-    _version: u32,
+    contract_version: u32,
+    resumable: Option<bool>,
     key: Option<String>,
     endpoint: Option<String>,
     #[serde(borrow, default, deserialize_with = "null_is_a_body")]
@@ -108,6 +108,7 @@ enum State {
     Committed,
     Unconfirmed,
     Failed,
+    Interrupted,
 }
 
 #[derive(Deserialize)]
@@ -129,19 +130,25 @@ fn null_is_a_body<'de, D: Deserializer<'de>>(body: D) -> Result<Option<&'de RawV
     Deserialize::deserialize(body).map(Some)
 }
 
-fn parse(text: &str) -> Result<Evidence, Cause> {
+fn parse(text: &str) -> Result<(u32, Evidence), Cause> {
     let Versioned { contract_version } = serde_json::from_str(text)?;
-    if contract_version != CONTRACT_VERSION {
+    if !(1..=CONTRACT_VERSION).any(|known| contract_version == known) {
         return Err(Cause::Version(contract_version));
     }
     let input: Input<'_> = serde_json::from_str(text)?;
+    let version = input.contract_version;
+    let is_interrupted =
+        input.record.as_ref().is_some_and(|it| matches!(it.state, State::Interrupted));
+    if version == 1 && (input.resumable.is_some() || is_interrupted) {
+        return Err(Cause::Shape("resumable and the state interrupted need contractVersion 2"));
+    }
     let submitted = fingerprint(input.endpoint.as_deref(), input.body, input.request_hash)?;
     let Some(key) = input.key else {
-        return Ok(Evidence::without_key());
+        return Ok((version, Evidence::without_key()));
     };
     Part::Key.check(&key)?;
 
-    let mut evidence = Evidence::new(submitted);
+    let mut evidence = Evidence::new(submitted).resumable(input.resumable.unwrap_or_default());
     if let Some(record) = input.record {
         evidence = with_record(evidence, &record)?;
     }
@@ -151,7 +158,7 @@ fn parse(text: &str) -> Result<Evidence, Cause> {
     if let Some(Budget { limit, spent, refills_in_ms }) = input.budget {
         evidence = evidence.budget(limit, spent, Duration::from_millis(refills_in_ms));
     }
-    Ok(evidence)
+    Ok((version, evidence))
 }
 
 fn with_record(evidence: Evidence, record: &Record<'_>) -> Result<Evidence, Cause> {
@@ -165,10 +172,13 @@ fn with_record(evidence: Evidence, record: &Record<'_>) -> Result<Evidence, Caus
             evidence
                 .in_flight(recorded, Duration::from_millis(record.lease_left_ms.ok_or(missing)?))
         }
-        State::Failed => {
-            let missing = Cause::Shape("a failed record needs failures and sinceFailureMs");
+        state @ (State::Failed | State::Interrupted) => {
+            let missing =
+                Cause::Shape("a failed or interrupted record needs failures and sinceFailureMs");
             let (failures, since) = record.failures.zip(record.since_failure_ms).ok_or(missing)?;
-            evidence.failed(recorded, failures, Duration::from_millis(since))
+            let add =
+                if let State::Failed = state { Evidence::failed } else { Evidence::interrupted };
+            add(evidence, recorded, failures, Duration::from_millis(since))
         }
     })
 }

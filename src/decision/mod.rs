@@ -29,8 +29,8 @@ pub use self::{
     verdict::{Decision, Reason, Verdict},
 };
 
-/// The version of the rules and of their JSON form.
-pub const CONTRACT_VERSION: u32 = 1;
+/// The latest version of the rules and of their JSON form. Evidence of version 1 keeps its answers.
+pub const CONTRACT_VERSION: u32 = 2;
 
 /// When to come back if nothing more exact is known.
 pub(crate) const SOON: Duration = Duration::from_secs(1);
@@ -55,14 +55,25 @@ pub fn decide(evidence: &Evidence) -> Decision {
         Recorded::InFlight { lease_left: Duration::ZERO } => Decision::new(Reason::LeaseLapsed),
         Recorded::InFlight { .. } => Decision::brake(Reason::InFlight, SOON),
         Recorded::Unconfirmed => Decision::new(Reason::EffectUnconfirmed),
-        Recorded::Failed { failures, since_failure } => {
-            let limit = evidence.failure_limit;
-            if failures >= limit.failures && since_failure < limit.cool_down {
-                Decision::brake(Reason::FailureLimit, limit.cool_down - since_failure)
-            } else {
-                start(evidence, Reason::NoEffectYet)
-            }
+        Recorded::Interrupted { .. } if !evidence.is_resumable => {
+            Decision::new(Reason::EffectUnconfirmed)
         }
+        Recorded::Interrupted { failures, since_stop } => {
+            retry(evidence, failures, since_stop, Reason::Interrupted)
+        }
+        Recorded::Failed { failures, since_failure } => {
+            retry(evidence, failures, since_failure, Reason::NoEffectYet)
+        }
+    }
+}
+
+/// Lets another attempt start, unless the key is cooling down.
+fn retry(evidence: &Evidence, failures: u32, since_failure: Duration, reason: Reason) -> Decision {
+    let limit = evidence.failure_limit;
+    if failures >= limit.failures && since_failure < limit.cool_down {
+        Decision::brake(Reason::FailureLimit, limit.cool_down - since_failure)
+    } else {
+        start(evidence, reason)
     }
 }
 

@@ -22,7 +22,9 @@ impl Decision {
     /// What may happen.
     pub fn verdict(&self) -> Verdict {
         match self.reason {
-            Reason::NoKey | Reason::NoRecord | Reason::NoEffectYet => Verdict::ReplaySafe,
+            Reason::NoKey | Reason::NoRecord | Reason::NoEffectYet | Reason::Interrupted => {
+                Verdict::ReplaySafe
+            }
             Reason::Committed => Verdict::ReplayStored,
             Reason::InFlight | Reason::FailureLimit | Reason::BudgetSpent => Verdict::Brake,
             Reason::EffectUnconfirmed | Reason::LeaseLapsed => Verdict::ReconcileRequired,
@@ -45,7 +47,7 @@ impl Decision {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// Run it: no attempt has had an effect.
+    /// Run it: no attempt has had an effect that running could repeat.
     ReplaySafe,
     /// Answer with the stored response.
     ReplayStored,
@@ -96,6 +98,8 @@ pub enum Reason {
     KeyReused,
     /// The record has another fingerprint, taken under other settings.
     FingerprintChanged,
+    /// A resumable attempt was interrupted, and this one goes on from its journal.
+    Interrupted,
 }
 
 impl Reason {
@@ -113,6 +117,7 @@ impl Reason {
             Self::LeaseLapsed => "lease_lapsed",
             Self::KeyReused => "key_reused",
             Self::FingerprintChanged => "fingerprint_changed",
+            Self::Interrupted => "interrupted",
         }
     }
 }

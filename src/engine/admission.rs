@@ -18,7 +18,7 @@ use super::{
     hold::Hold,
     operations::Permit,
     reconciling,
-    record::{Phase, Record, Request},
+    record::{Phase, Record, Request, Resumable},
     records::Reading,
     rejections, telemetry,
     work::{Answer, Work},
@@ -27,7 +27,7 @@ use crate::{
     decision::{Decision, Evidence, Reason, SOON, Verdict, decide},
     fingerprint::Fingerprinter,
     rejection::Rejection,
-    store::RecordId,
+    store::{RecordId, Version},
 };
 
 /// A request that loses this many races for one key in a row is braked.
@@ -42,6 +42,10 @@ pub(crate) struct Operation<'a> {
     pub(crate) fingerprinter: &'a Fingerprinter,
     pub(crate) span: &'a Span,
     pub(crate) origin: Origin,
+    /// What a resumable claim keeps for the finisher.
+    pub(crate) kept_request: Option<Bytes>,
+    /// If the finisher has sent this request, the version of the record that it came for.
+    pub(crate) resumes: Option<Version>,
 }
 
 pub(crate) enum Admitted<T> {
@@ -78,6 +82,9 @@ pub(super) async fn admit<W: Work>(
         }
     }
     let decision = loop {
+        if let Some(version) = operation.resumes {
+            Box::pin(operation.keep_to(version, context)).await?;
+        }
         let decision = decide(&operation.evidence(context));
         let is_unread = matches!(operation.reading, Reading::NotRead);
         operation.reading = match decision.verdict() {
@@ -144,6 +151,18 @@ async fn read_for_all(
 }
 
 impl Operation<'_> {
+    /// The finisher's request stands for one reading of one record. It must never start an operation
+    /// anew, as it would if that had ended and expired. And it is that record's request, even though a
+    /// header that counts as content may not have been kept.
+    async fn keep_to(&mut self, version: Version, context: &Context) -> Result<(), Rejection> {
+        if let Reading::NotRead = self.reading {
+            self.reading = context.records.read(&self.id).await?;
+        }
+        let record = self.reading.record().filter(|record| record.version() == version);
+        self.request = record.ok_or_else(rejections::in_flight)?.data.request.clone();
+        Ok(())
+    }
+
     fn evidence(&self, context: &Context) -> Evidence {
         let submitted = self.request.fingerprint;
         let evidence = match &self.reading {
@@ -153,7 +172,9 @@ impl Operation<'_> {
             Reading::Found(record) => record.add_to(record.data.request.compare(&self.request)),
         };
         let limit = context.settings.failure_limit;
-        let evidence = evidence.failure_limit(limit.failures, limit.cool_down);
+        let evidence = evidence
+            .failure_limit(limit.failures, limit.cool_down)
+            .resumable(context.settings.is_resumable());
         match context.settings.budget {
             Some(budget) => context.budgets.add_to(budget, &self.id, evidence),
             None => evidence,
@@ -167,11 +188,15 @@ impl Operation<'_> {
         permit: Permit,
         leader: &mut Leader,
     ) -> Execution {
-        let hold = Hold::new(context.clone(), self.id.clone(), &self.request, &self.reading);
+        let is_by_finisher = self.resumes.is_some();
+        let resumable = Resumable { kept_request: self.kept_request.clone(), is_by_finisher };
+        let hold =
+            Hold::new(context.clone(), self.id.clone(), &self.request, &self.reading, resumable);
         let attempt = Attempt::new(hold, self.origin.clone());
         Execution {
             attempt,
             decision,
+            is_by_finisher,
             span: self.span.clone(),
             permit,
             leader: mem::replace(leader, Leader::NOBODY),
@@ -204,6 +229,9 @@ impl Operation<'_> {
             }
             (Reason::FingerprintChanged, _) => rejections::fingerprint_changed(&record),
             (Reason::EffectUnconfirmed | Reason::LeaseLapsed, _) => {
+                if let Some(step) = record.data.blocking_step() {
+                    return Err(rejections::blocked_at(step));
+                }
                 let reconciler = context.settings.reconciler_for(&record);
                 rejections::reconcile_required(
                     reconciler.map(|it| it.quiet_left(&record).max(SOON)),

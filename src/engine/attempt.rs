@@ -4,15 +4,18 @@ use std::{
     any::Any,
     fmt, iter,
     sync::atomic::{AtomicBool, Ordering},
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use super::{
     context::Context,
+    halt::{Cause, Halt},
     hold::{Hold, WriteError},
-    outcome::{Effect, Ending, Marks, Mode, Outcome, judge},
-    record::{derived_key, stable_key},
+    outcome::{Effect, Ending, Exit, Marks, Mode, Outcome, Stop, judge},
+    record::{Step, derived_key, stable_key},
     rejections,
+    step_plan::Visits,
+    telemetry,
 };
 use crate::{
     fingerprint::Fingerprint,
@@ -48,6 +51,8 @@ struct Inner {
     fingerprint: Fingerprint,
     number: u32,
     marks: Mutex<Marks>,
+    /// It is made by the first step, so that other handlers do not pay for it.
+    visits: OnceLock<Box<Mutex<Visits>>>,
     has_ended: AtomicBool,
     origin: Origin,
 }
@@ -76,7 +81,8 @@ impl Attempt {
         self.id().scope()
     }
 
-    /// Which attempt this is, from 1. Every earlier one is confirmed to have had no effect.
+    /// Which attempt this is, from 1. Every earlier one is confirmed to have had no effect outside
+    /// its steps.
     pub fn number(&self) -> u32 {
         self.0.number
     }
@@ -102,7 +108,8 @@ impl Attempt {
     ///
     /// As after a note, no status can then say that the attempt had no effect.
     pub fn set_resource_id(&self, id: impl Into<String>) {
-        self.0.hold.set_resource_id(id.into());
+        let id = id.into();
+        self.0.hold.edit(|data| data.resource_id = Some(id));
         // A rollback undoes the resource too.
         if self.mode() != Mode::Transactional {
             self.marks().begin_work();
@@ -155,6 +162,7 @@ impl Attempt {
             fingerprint,
             number,
             marks: Mutex::default(),
+            visits: OnceLock::new(),
             has_ended: false.into(),
             origin,
         }))
@@ -207,13 +215,48 @@ impl Attempt {
     /// The outcome of this attempt, now that its handler has ended.
     pub(crate) fn end(&self, ending: Ending) -> Outcome {
         self.0.has_ended.store(true, Ordering::Relaxed);
-        let outcome = judge(self.mode(), ending, *self.marks());
+        let mut marks = *self.marks();
+        self.0.hold.inspect(|data| {
+            marks.has_begun |= data.has_begun_steps();
+            marks.has_step_in_doubt = data.steps().iter().any(Step::is_in_doubt);
+        });
+        // A handler can return after a halt, if it gives up waiting for the step that halted it.
+        let halted = Ending::without_status(Exit::Stopped(Stop::Halted));
+        let outcome =
+            judge(self.mode(), if self.halted_by().is_some() { halted } else { ending }, marks);
         // The outer handler no longer has its own attempt, so it cannot say this itself.
         if let (Some(outer), Effect::Committed | Effect::Unknown) = (self.outer(), outcome.effect())
         {
             outer.marks().begin_work();
         }
         outcome
+    }
+
+    pub(super) fn visits(&self) -> MutexGuard<'_, Visits> {
+        self.0.visits.get_or_init(Box::default).lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Lets no further step start. The handler is dropped once the steps that run have ended.
+    pub(super) fn halt(&self, halt: Halt) {
+        if halt.needs_a_person() {
+            telemetry::step_failed(self.id(), &halt.step, &halt.cause);
+        }
+        self.visits().halt.get_or_insert(halt);
+    }
+
+    pub(super) fn halted_by(&self) -> Option<Halt> {
+        self.0.visits.get().and_then(|_| self.visits().halt.clone())
+    }
+
+    pub(super) fn must_stop(&self) -> bool {
+        self.0.visits.get().is_some_and(|_| {
+            let visits = self.visits();
+            // The step around a nested one waits for it, and would never end.
+            visits
+                .halt
+                .as_ref()
+                .is_some_and(|halt| visits.running == 0 || halt.cause == Cause::Nested)
+        })
     }
 
     fn marks(&self) -> MutexGuard<'_, Marks> {

@@ -65,7 +65,12 @@ impl Context {
         let kept_for = |context: &Self| context.records.retention.unwrap_or(Duration::MAX);
         match (self.settings.mode, outer.settings.mode) {
             (Mode::Transactional, Mode::Lease) => Some("transactional mode"),
+            (Mode::Transactional | Mode::Lease, Mode::Resumable) => {
+                Some("mode, which is not resumable,")
+            }
+            (Mode::Resumable, Mode::Lease | Mode::Transactional) => Some("resumable mode"),
             _ if kept_for(self) > kept_for(outer) => Some("longer retention"),
+            (Mode::Resumable, Mode::Resumable) => None,
             _ => reconciler
                 .filter(|it| claimed.reconciler.as_ref() != Some(&it.name))
                 .map(|_| "reconciler"),

@@ -3,7 +3,7 @@
 //! Servers drop a request's future when its client goes. Between a claim and its outcome, that would
 //! leave the effect half done.
 
-use std::pin::pin;
+use std::{future::poll_fn, pin::pin, task::Poll};
 
 use tracing::{Instrument, Span};
 
@@ -11,18 +11,23 @@ use super::{
     attempt::Attempt,
     first_calls::Leader,
     operations::Permit,
-    outcome::{Effect, Ending, Exit, Stop},
+    outcome::{Effect, Ending, Exit, Outcome, Stop},
+    record::Doubt,
     records::Reading,
     rejections, telemetry,
     work::{Answer, Caller, Delivery, Finished, Work},
 };
-use crate::{decision::Decision, store::Written};
+use crate::{
+    decision::{Decision, Reason},
+    store::Written,
+};
 
 /// An attempt that `decide` has allowed, and that has written nothing yet.
 pub(super) struct Execution {
     pub(super) attempt: Attempt,
     /// It is reported only if the claim is won.
     pub(super) decision: Decision,
+    pub(super) is_by_finisher: bool,
     pub(super) span: Span,
     pub(super) permit: Permit,
     /// For the requests with the same key that wait to hear what the claim finds.
@@ -43,6 +48,9 @@ impl Execution {
             Ok(Written::Applied) => {
                 self.leader.resign();
                 telemetry::decided(&self.span, self.decision);
+                if self.decision.reason() == Reason::Interrupted {
+                    telemetry::resumed(if self.is_by_finisher { "finisher" } else { "retry" });
+                }
             }
             Ok(lost) => {
                 let reading = Reading::after(hold.id(), lost);
@@ -69,11 +77,16 @@ impl Execution {
             }
         }
         let finished = {
-            let handler = pin!(work.run(self.attempt.clone(), &mut caller));
-            hold.supervise(handler).await
+            let mut handler = pin!(work.run(self.attempt.clone(), &mut caller));
+            let until_halted = pin!(poll_fn(|cx| match handler.as_mut().poll(cx) {
+                Poll::Pending if self.attempt.must_stop() => Poll::Ready(Err(Stop::Halted)),
+                poll => poll.map(Ok),
+            }));
+            hold.supervise(until_halted).await.flatten()
         };
+        let has_lapsed = matches!(finished, Err(Stop::LeaseLapsed));
         let finished = finished.unwrap_or_else(|stop| stopped(&self.attempt, stop));
-        settle(&self.attempt, finished, caller).await;
+        settle(&self.attempt, finished, has_lapsed, caller).await;
     }
 }
 
@@ -83,11 +96,21 @@ fn stopped<T>(attempt: &Attempt, stop: Stop) -> Finished<T> {
 }
 
 /// Writes the outcome, then answers the caller, and then retries the write if it failed.
-async fn settle<W: Work>(attempt: &Attempt, finished: Finished<W::Output>, mut caller: Caller<W>) {
+async fn settle<W: Work>(
+    attempt: &Attempt,
+    finished: Finished<W::Output>,
+    has_lapsed: bool,
+    mut caller: Caller<W>,
+) {
     let hold = attempt.hold();
     let settled = hold.finish(finished.outcome, finished.reply).await;
 
-    telemetry::attempt_ended(settled.effect);
+    if has_lapsed || settled.is_lost {
+        telemetry::lease_lost(hold.id());
+    }
+    if finished.outcome != Outcome::Interrupted {
+        telemetry::attempt_ended(settled.effect);
+    }
     let context = hold.context();
     if let (Some(budget), Effect::None | Effect::Unknown) =
         (context.settings.budget, settled.effect)
@@ -95,11 +118,15 @@ async fn settle<W: Work>(attempt: &Attempt, finished: Finished<W::Output>, mut c
         context.budgets.spend(budget, hold.id());
     }
 
-    match (settled.rejection, finished.delivery) {
+    let rejection = attempt.halted_by().map(|halt| halt.rejection()).or(settled.rejection);
+    match (rejection, finished.delivery) {
+        (None, _) if finished.outcome == Outcome::Unknown(Doubt::StepInDoubt) => {
+            caller.send(Answer::Rejected(hold.unfinished()));
+        }
         (Some(rejection), _) => caller.send(Answer::Rejected(rejection)),
         (None, Delivery::Whole(output)) => caller.answer(output),
         (None, Delivery::EndOfStream(forward)) => forward(),
-        (None, Delivery::Nothing) => caller.send(Answer::Rejected(hold.reconcile_required())),
+        (None, Delivery::Nothing) => caller.send(Answer::Rejected(hold.unfinished())),
     }
     if let Some(write) = settled.unwritten {
         Box::pin(hold.keep_writing(*write)).await;

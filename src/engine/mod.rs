@@ -9,7 +9,9 @@ mod budget;
 mod buffers;
 mod context;
 mod execution;
+mod finishing;
 mod first_calls;
+mod halt;
 pub(crate) mod hashing;
 mod health;
 mod hold;
@@ -27,6 +29,8 @@ mod rejections;
 mod reply;
 mod setters;
 mod settings;
+mod step_plan;
+mod steps;
 mod sweep;
 mod telemetry;
 mod timing;
@@ -43,6 +47,7 @@ pub(crate) use self::{
     admission::{Admitted, Operation},
     attempt::{AttemptId, Origin},
     buffers::Buffer,
+    finishing::{Resend, Resumption},
     outcome::{Ending, Exit, Mode, Outcome},
     record::{Protocol, Request},
     records::Reading,
@@ -60,6 +65,7 @@ pub use self::{
     reconciler_fn::{ReconcilerFn, reconciler_fn},
     record::{Doubt, Record},
     reply::Reply,
+    steps::{OnceStep, Steps},
 };
 use self::{
     context::Context,
@@ -197,6 +203,17 @@ impl Engine {
 
     pub(crate) fn id(&self, scope: &str, key: &str) -> Result<RecordId, InvalidName> {
         self.0.id(scope, key)
+    }
+
+    #[track_caller]
+    pub(crate) fn finisher<R: Resend>(
+        &self,
+        resend: R,
+        interval: Duration,
+        max_tries: u32,
+    ) -> impl Future<Output = ()> + Send + use<R> {
+        let interval = nonzero(interval, "finisher's interval");
+        finishing::Finisher::new(self.0.clone(), resend, interval, max_tries).run()
     }
 
     pub(crate) fn buffer(&self, scope: &str) -> Buffer {

@@ -98,9 +98,10 @@ pub(super) struct WrongReply {
 impl Resolution {
     /// `record` as this resolution settles it; `None` if it does not.
     pub(super) fn settle(self, record: &Record) -> Result<Option<Data>, WrongReply> {
-        let mut data = record.data.clone();
+        let mut data = record.stopped_data();
         match self {
             Self::StillUnknown => return Ok(None),
+            Self::NotApplied if data.own_journal().is_some() => data.clear_doubts(),
             Self::NotApplied => data.apply(Change::Fail),
             Self::Applied(Reply { protocol, .. }) if protocol != data.request.protocol => {
                 return Err(WrongReply { needed: data.request.protocol, given: protocol });

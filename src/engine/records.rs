@@ -1,6 +1,6 @@
 //! The engine's calls to its store: bounded in time, measured, and in terms of records.
 
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 
@@ -14,7 +14,8 @@ use super::{
 use crate::{
     rejection::Rejection,
     store::{
-        Entry, Page, Query, RecordId, Store, StoreError, TransactionError, Version, Write, Written,
+        Entry, OpenTransaction, Page, Query, RecordId, Store, StoreError, TransactionError,
+        Version, Write, Written,
     },
 };
 
@@ -175,6 +176,23 @@ impl Records {
         self.call("list", self.store.list(query)).await
     }
 
+    /// Goes through the records of `namespace` that are in flight, unknown or interrupted.
+    pub(super) fn unsettled(&self, namespace: &str) -> Result<Pages<'_>, StoreError> {
+        const PAGE: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+        let query = Query::new(namespace, None, PAGE).map_err(StoreError::unavailable)?;
+        Ok(Pages { records: self, query: Some(query.with_unsettled_only(true)) })
+    }
+
+    pub(super) async fn begin(&self) -> Result<Option<Box<dyn OpenTransaction>>, StoreError> {
+        // It comes from the application's pool, which says nothing about the store's health.
+        let timer = StoreTimer::start("begin");
+        let result = within(self.timeout, self.store.begin_transaction()).await;
+        timer.stop();
+        result
+            .unwrap_or_else(|| Err(self.too_slow()))
+            .inspect_err(|error| self.health.report("begin", error))
+    }
+
     /// This alone has no time limit, because it visits every expired record.
     pub(super) async fn purge(&self) -> Result<u64, StoreError> {
         self.store.purge().await
@@ -195,5 +213,20 @@ impl Records {
     /// way, so that a claim that arrives late finds something in its place.
     pub(super) fn tombstone(&self, version: Version) -> Write {
         Write::settled(codec::tombstone(), version, Some(self.timeout * 12))
+    }
+}
+
+pub(super) struct Pages<'a> {
+    records: &'a Records,
+    /// `None` after the last page.
+    query: Option<Query>,
+}
+
+impl Pages<'_> {
+    pub(super) async fn next(&mut self) -> Result<Option<Vec<(RecordId, Entry)>>, StoreError> {
+        let Some(query) = self.query.take() else { return Ok(None) };
+        let page = self.records.list(&query).await?;
+        self.query = page.next.map(|cursor| query.with_cursor(Some(cursor)));
+        Ok(Some(page.entries))
     }
 }

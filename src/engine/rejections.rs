@@ -5,8 +5,9 @@ use std::{fmt, time::Duration};
 use serde_json::json;
 
 use super::{
+    halt::{Cause, Halt},
     outcome::{Rollback, Stop},
-    record::{Record, rfc3339},
+    record::{Record, Step, rfc3339},
     telemetry,
 };
 use crate::{
@@ -146,6 +147,17 @@ pub(super) fn rolled_back(rollback: Rollback) -> Rejection {
          again with the same key."
     );
     Rejection::new(Code::RolledBack, message).with_retry_after(retry_after)
+}
+
+/// The answer for a record that a step keeps from going on.
+pub(super) fn blocked_at(step: &Step) -> Rejection {
+    Halt { step: step.name.clone(), cause: Cause::InDoubt }.rejection()
+}
+
+pub(super) fn interrupted() -> Rejection {
+    let message = "This operation was interrupted before its end. Retry with the same key, which goes on \
+                   where it stopped; a new key could repeat an effect.";
+    Rejection::new(Code::Interrupted, message).with_retry_after(Some(SOON))
 }
 
 pub(super) fn commit_failed() -> Rejection {

@@ -5,7 +5,9 @@ use std::{sync::Arc, time::Duration};
 use super::{
     Engine,
     budget::Budget,
+    outcome::Mode,
     reconciler::{NamedReconciler, Reconciler},
+    step_plan::JournalLimits,
 };
 use crate::{
     decision::FailureLimit,
@@ -114,6 +116,24 @@ impl Engine {
     /// A larger one still reaches its first caller, and its retries are told that it was not stored.
     pub fn max_response_size(self, bytes: usize) -> Self {
         self.configure(|context| context.settings.max_response_size = bytes)
+    }
+
+    /// Promises that **every effect of every job is inside a [step](crate::Steps)**. A job that is
+    /// interrupted or fails is then not unknown: its next delivery goes on where it stopped.
+    ///
+    /// This takes the place of transactional mode, if that was set.
+    pub fn resumable(self) -> Self {
+        self.configure(|context| {
+            (context.settings.mode, context.transactions) = (Mode::Resumable, None)
+        })
+    }
+
+    /// How many steps one operation may have, and how many bytes their names and values may take. The
+    /// default is 256 and 256 KiB. All of them are written again with each step.
+    #[track_caller]
+    pub fn journal_limits(self, steps: usize, bytes: usize) -> Self {
+        assert!(steps > 0 && bytes > 0, "the journal's limits must not be zero");
+        self.configure(|context| context.settings.journal_limits = JournalLimits { steps, bytes })
     }
 
     /// Installs what finds out whether an unknown effect happened.

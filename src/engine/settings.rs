@@ -7,6 +7,7 @@ use super::{
     outcome::Mode,
     reconciler::NamedReconciler,
     record::{Record, Request},
+    step_plan::JournalLimits,
 };
 use crate::decision::FailureLimit;
 
@@ -23,6 +24,7 @@ pub(crate) struct Settings {
     pub(super) max_operations: usize,
     pub(super) max_buffered_bytes: usize,
     pub(crate) max_response_size: usize,
+    pub(super) journal_limits: JournalLimits,
     pub(super) reconciler: Option<NamedReconciler>,
 }
 
@@ -40,12 +42,17 @@ impl Default for Settings {
             max_operations: 65_536,
             max_buffered_bytes: 512 << 20,
             max_response_size: 4 << 20,
+            journal_limits: JournalLimits { steps: 256, bytes: 256 << 10 },
             reconciler: None,
         }
     }
 }
 
 impl Settings {
+    pub(crate) fn is_resumable(&self) -> bool {
+        self.mode == Mode::Resumable
+    }
+
     /// The reconciler, if it answers for the endpoint or the job of `request`.
     pub(super) fn reconciler_at(&self, request: &Request) -> Option<&NamedReconciler> {
         let named = self.reconciler.as_ref()?;
@@ -55,7 +62,11 @@ impl Settings {
 
     /// The reconciler, if it may answer for `record`.
     pub(super) fn reconciler_for(&self, record: &Record) -> Option<&NamedReconciler> {
-        self.reconciler_at(&record.data.request).filter(|named| match record.reconciler() {
+        // A reconciler speaks for a whole handler, and the steps of a resumable one speak for themselves.
+        let named = self
+            .reconciler_at(&record.data.request)
+            .filter(|_| record.data.own_journal().is_none());
+        named.filter(|named| match record.reconciler() {
             Some(name) => name == named.name,
             None => named.reconciler.adopts_older_records(),
         })

@@ -1,6 +1,6 @@
 //! Reconciles, in the background, the records that no retry comes back for.
 
-use std::{collections::HashMap, num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
 use tokio::time::Instant;
@@ -12,9 +12,7 @@ use super::{
     telemetry,
     timing::Backoff,
 };
-use crate::store::{Query, RecordId, StoreError, Version};
-
-const PAGE: NonZeroUsize = NonZeroUsize::new(256).unwrap();
+use crate::store::{RecordId, StoreError, Version};
 
 /// How many records one sweep has its reconciler examine at once.
 const CONCURRENCY: usize = 4;
@@ -50,13 +48,11 @@ impl Sweep {
     /// Goes through the unsettled records once, and gives the schedule for the next pass.
     async fn pass(&self, schedule: &Schedule) -> Result<Schedule, StoreError> {
         let namespace = &self.context.settings.namespace;
-        let query = Query::new(namespace, None, PAGE).map_err(StoreError::unavailable)?;
-        let mut query = query.with_unsettled_only(true);
-        let (mut next_schedule, mut backlog) = (Schedule::new(), 0);
-        loop {
-            let page = self.context.records.list(&query).await?;
+        let mut pages = self.context.records.unsettled(namespace)?;
+        let (mut next_schedule, mut backlog, mut interrupted) = (Schedule::new(), 0, 0);
+        while let Some(page) = pages.next().await? {
             let mut due = Vec::new();
-            for (id, entry) in page.entries {
+            for (id, entry) in page {
                 let slot = (id, entry.version());
                 let mut is_due = || {
                     let now = Instant::now();
@@ -73,6 +69,7 @@ impl Sweep {
                             due.push(record);
                         }
                     }
+                    Ok(Some(record)) if record.state() == State::Interrupted => interrupted += 1,
                     Err(cause) if is_due() => telemetry::unreadable(&slot.0, cause),
                     _ => {}
                 }
@@ -83,12 +80,8 @@ impl Sweep {
                 .filter(|&settled| async move { settled })
                 .count()
                 .await;
-            match page.next {
-                Some(cursor) => query = query.with_cursor(Some(cursor)),
-                None => break,
-            }
         }
-        telemetry::backlog(namespace, backlog.try_into().unwrap_or(u32::MAX));
+        telemetry::backlog(namespace, backlog, interrupted);
         Ok(next_schedule)
     }
 

@@ -70,6 +70,23 @@ pub(super) fn record_vanished(id: &RecordId) {
     count!("idempotency_lost_data_total", "what" => "record");
 }
 
+pub(super) fn interrupted(id: &RecordId) {
+    tracing::info!(?id, "an operation was interrupted, and can be resumed");
+    count!("idempotency_interrupted_total");
+}
+
+pub(super) fn resumed(by: &'static str) {
+    count!("idempotency_resumed_total", "by" => by);
+}
+
+pub(super) fn abandoned(id: &RecordId, tries: u32) {
+    tracing::error!(?id, tries, "the finisher has left an operation to an operator");
+}
+
+pub(super) fn step_failed(id: &RecordId, step: &str, cause: impl fmt::Display) {
+    tracing::error!(?id, step, %cause, "a step stopped its attempt");
+}
+
 pub(super) fn reconciled(answer: &'static str) {
     count!("idempotency_reconciliations_total", "answer" => answer);
 }
@@ -117,12 +134,22 @@ impl StoreTimer {
     }
 }
 
-/// How many records of a namespace a sweep left unknown.
-pub(super) fn backlog(namespace: &str, unknown: u32) {
-    tracing::debug!(namespace, unknown, "swept");
+/// How many records of a namespace a sweep left unknown, and how many it found interrupted.
+pub(super) fn backlog(namespace: &str, unknown: usize, interrupted: usize) {
+    tracing::debug!(namespace, unknown, interrupted, "swept");
+    gauge("idempotency_unknown_records", namespace, unknown);
+    gauge("idempotency_interrupted_records", namespace, interrupted);
+}
+
+/// How many operations of a namespace the finisher no longer tries.
+pub(super) fn abandoned_backlog(namespace: &str, abandoned: usize) {
+    gauge("idempotency_abandoned_records", namespace, abandoned);
+}
+
+#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
+fn gauge(name: &'static str, namespace: &str, value: usize) {
     #[cfg(feature = "metrics")]
-    metrics::gauge!("idempotency_unknown_records", "namespace" => namespace.to_owned())
-        .set(unknown);
+    metrics::gauge!(name, "namespace" => namespace.to_owned()).set(value as f64);
 }
 
 /// An error and its sources on one line.

@@ -76,3 +76,8 @@ impl Backoff {
 pub(super) fn jittered(pause: Duration) -> Duration {
     pause.mul_f64(0.5 + fastrand::f64() / 2.0)
 }
+
+/// The present by this process's clock, in milliseconds since the Unix epoch. It decides nothing.
+pub(super) fn unix_millis() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+}

@@ -338,6 +338,10 @@ impl Fingerprinter {
         self.settings
     }
 
+    pub(crate) fn get_headers(&self) -> &[HeaderName] {
+        &self.headers
+    }
+
     pub(crate) fn get_selection(&self) -> &Selection {
         &self.selection
     }

@@ -5,7 +5,10 @@ use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 use bytes::Bytes;
 use http::Response;
 
-use super::{KeySource, Scope, classify::Classifier, protocol::grpc::Streaming, render::Renderer};
+use super::{
+    KeySource, Scope, classify::Classifier, kept::KeepRequests, protocol::grpc::Streaming,
+    render::Renderer,
+};
 use crate::{engine::Engine, fingerprint::Fingerprinter};
 
 type ReplayHook = dyn Fn(&mut Response<Bytes>) + Send + Sync;
@@ -24,6 +27,7 @@ pub(super) struct Config {
     pub(super) stores_cookies: bool,
     pub(super) replay_hook: Option<Arc<ReplayHook>>,
     pub(super) renderer: Renderer,
+    pub(super) keep: Option<Arc<KeepRequests>>,
 }
 
 impl Config {
@@ -40,6 +44,7 @@ impl Config {
             stores_cookies: false,
             replay_hook: None,
             renderer: Renderer::default(),
+            keep: None,
         }
     }
 

@@ -1,7 +1,7 @@
 //! What counts as a request's content, and the layer's settings for it.
 
 use bytes::Bytes;
-use http::{request::Parts, uri::Authority};
+use http::{Uri, request::Parts, uri::Authority};
 
 use super::{IdempotencyLayer, config::Config};
 use crate::{
@@ -49,17 +49,17 @@ impl Config {
     }
 }
 
-/// The path as the client sent it. `Router::nest` strips a prefix that tells endpoints apart.
-pub(super) fn full_path(head: &Parts) -> &str {
+/// The URI as the client sent it. `Router::nest` strips a prefix that tells endpoints apart.
+pub(super) fn full_uri(head: &Parts) -> &Uri {
     #[cfg(feature = "axum")]
     if let Some(axum::extract::OriginalUri(uri)) = head.extensions.get() {
-        return uri.path();
+        return uri;
     }
-    head.uri.path()
+    &head.uri
 }
 
 pub(super) fn content_of<'a>(head: &'a Parts, body: &'a Bytes) -> Content<'a> {
-    Content::new(head.method.as_str(), full_path(head), body)
+    Content::new(head.method.as_str(), full_uri(head).path(), body)
         .query(head.uri.query().unwrap_or_default())
         .authority(head.uri.authority().map(Authority::as_str))
         .headers(&head.headers)

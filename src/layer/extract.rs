@@ -9,7 +9,7 @@ use axum::{
 use http::{StatusCode, request::Parts};
 
 use super::classify::SpokeFor;
-use crate::engine::{Attempt, AttemptId, Effect};
+use crate::engine::{Attempt, AttemptId, Effect, Mode};
 
 impl<S: Sync> OptionalFromRequestParts<S> for Attempt {
     type Rejection = Infallible;
@@ -33,6 +33,21 @@ impl<S: Sync> FromRequestParts<S> for Attempt {
     }
 }
 
+impl<S: Sync> FromRequestParts<S> for crate::Steps {
+    type Rejection = ExtractError;
+
+    async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ExtractError> {
+        match head.extensions.get::<Attempt>() {
+            Some(attempt) if attempt.mode() == Mode::Resumable => Ok(attempt.steps()),
+            attempt => Err(ExtractError::new(
+                attempt,
+                "the handler takes Steps, and this request was not claimed as resumable; its route should \
+                 have an IdempotencyLayer with resumable(), and the request a key",
+            )),
+        }
+    }
+}
+
 impl<S: Sync, C: Send + 'static> FromRequestParts<S> for crate::SharedTransaction<C> {
     type Rejection = ExtractError;
 
@@ -42,7 +57,7 @@ impl<S: Sync, C: Send + 'static> FromRequestParts<S> for crate::SharedTransactio
     }
 }
 
-/// A handler asked for an [`Attempt`] or a transaction that its request does not have. It is a
+/// A handler asked for an [`Attempt`], steps or a transaction that its request does not have. It is a
 /// mistake in the routes, and answered 500.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]

@@ -12,6 +12,7 @@ use super::{
     body::{BoxError, Collector, Stop, StreamSender, Tail},
     classify::Statement,
     config::Config,
+    content::{BodyDigest, full_uri},
     protocol::{Call, grpc},
     stored,
     stream::forward,
@@ -20,7 +21,7 @@ use crate::engine::{
     self, Attempt, Buffer, Caller, Delivery, Ending, Exit, Finished, Mode, Outcome, Reading, Work,
     within,
 };
-use crate::rejection::Rejection;
+use crate::{rejection::Rejection, store::RecordId};
 
 /// A request, and the service that may get to run it.
 pub(super) struct Handler<Inner, B> {
@@ -33,6 +34,23 @@ pub(super) struct Handler<Inner, B> {
 }
 
 impl<Inner, B> Handler<Inner, B> {
+    /// What the finisher would need of this request, if the layer keeps requests.
+    pub(super) fn keep(&self, id: &RecordId) -> Option<Bytes> {
+        let (config, head) = (&self.config, &self.head);
+        let keep = config.keep.as_ref().filter(|_| config.engine.settings().is_resumable())?;
+        let read_by_the_layer =
+            config.key_source.headers().flatten().chain(config.scope.header_name());
+        let read_by_the_layer = read_by_the_layer.chain(config.fingerprinter.get_headers());
+        let kept = match head.extensions.get::<BodyDigest>() {
+            Some(_) => Err("its body streams to the handler"),
+            None => keep.encode((head, full_uri(head), self.body.bytes()), read_by_the_layer),
+        };
+        kept.inspect_err(|cause| {
+            tracing::warn!(?id, cause, "a request is not kept for the finisher")
+        })
+        .ok()
+    }
+
     /// What the record keeps of this request.
     pub(super) fn request(&self, reading: &Reading) -> Result<engine::Request, Rejection> {
         let content = self.config.content(&self.head, self.body.bytes())?;

@@ -4,7 +4,7 @@ use http::request::Parts;
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use sha2::{Digest, Sha256};
 
-use super::{Dialect, config::Config, content::full_path};
+use super::{Dialect, config::Config, content::full_uri};
 use crate::{
     key::{InvalidName, Part},
     rejection::Rejection,
@@ -18,7 +18,9 @@ impl Config {
     pub(super) fn record_id(&self, head: &Parts, key: &str) -> Result<RecordId, Rejection> {
         let scope = self.scope.of(head)?;
         Ok(match self.renderer.dialect {
-            Dialect::AgenticCommerce => self.engine.id(&scope, &key_at(full_path(head), key)?),
+            Dialect::AgenticCommerce => {
+                self.engine.id(&scope, &key_at(full_uri(head).path(), key)?)
+            }
             _ => self.engine.id(&scope, key),
         }?)
     }

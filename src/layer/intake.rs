@@ -4,6 +4,7 @@ use http::{Method, request::Parts};
 
 use super::{config::Config, key_source::Key, protocol::Call};
 use crate::{
+    engine::Resumption,
     key::InvalidName,
     rejection::{Code, Rejection},
 };
@@ -23,7 +24,9 @@ impl Config {
             return None;
         }
         let key_in_head = self.key_source.find_in_head(head);
-        let is_keyless = matches!(key_in_head, Ok(None));
+        // The finisher's request must never pass through, where nothing would keep it from running twice.
+        let is_keyless =
+            matches!(key_in_head, Ok(None)) && head.extensions.get::<Resumption>().is_none();
         if is_keyless && !self.requires_key && self.key_source.is_in_head() {
             return None;
         }

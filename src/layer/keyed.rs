@@ -18,7 +18,7 @@ use super::{
     protocol::Call,
 };
 use crate::{
-    engine::{self, Admitted, Attempt, Operation, Origin, hashing},
+    engine::{self, Admitted, Attempt, Operation, Origin, Resumption, hashing},
     headers::IDEMPOTENCY_KEY,
     rejection::Rejection,
     store::RecordId,
@@ -53,7 +53,7 @@ where
     let span = engine::span(&id);
     let admitted = async {
         let reading = config.engine.first_reading(&id).await?;
-        let (handler, reading, request) =
+        let (mut handler, reading, request) =
             if hashing::is_large(call.weight(&handler.head.headers, handler.body.bytes())) {
                 let hash = move || {
                     let request = handler.request(&reading);
@@ -67,7 +67,18 @@ where
         let (request, fingerprinter) = (request?, &config.fingerprinter);
         let origin =
             Origin { outer: handler.head.extensions.get().cloned(), layer: Some(config.clone()) };
-        let operation = Operation { id, request, reading, fingerprinter, span: &span, origin };
+        let resumes = handler.head.extensions.remove().map(|it: Resumption| it.version);
+        let kept_request = handler.keep(&id);
+        let operation = Operation {
+            id,
+            request,
+            reading,
+            fingerprinter,
+            span: &span,
+            origin,
+            kept_request,
+            resumes,
+        };
         Ok(match config.engine.admit(operation, handler).await? {
             Admitted::Ran(result) => result,
             Admitted::Replay(record, reply) => {
@@ -133,6 +144,12 @@ where
         {
             return Ok(None);
         }
+    }
+    if head.extensions.get().is_some_and(|it: &Resumption| id.as_ref() != Some(&it.id)) {
+        return Err(engine::misconfigured(
+            "the finisher's request does not have the namespace, scope and key that it was recorded with; \
+             keep the headers and the caller that they come from",
+        ));
     }
     if id.is_none() && config.requires_key_of(head) {
         return Err(config.key_missing());

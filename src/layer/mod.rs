@@ -7,10 +7,12 @@ mod config;
 mod content;
 #[cfg(feature = "axum")]
 mod extract;
+mod finisher;
 mod future;
 mod handler;
 mod identity;
 mod intake;
+mod kept;
 mod key_source;
 mod keyed;
 mod nesting;
@@ -37,7 +39,9 @@ pub use self::extract::ExtractError;
 pub use self::{
     body::{RequestBody, ResponseBody},
     content::BodyDigest,
+    finisher::KeptBody,
     future::ResponseFuture,
+    kept::KeepRequests,
     key_source::KeySource,
     render::Dialect,
     scope::Scope,

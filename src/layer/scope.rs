@@ -75,6 +75,10 @@ impl Scope {
         Self(Source::SingleTenant)
     }
 
+    pub(super) fn header_name(&self) -> Option<&HeaderName> {
+        if let Source::Header(name) = &self.0 { Some(name) } else { None }
+    }
+
     pub(super) fn of<'a>(&self, head: &'a Parts) -> Result<Cow<'a, str>, Rejection> {
         self.find(head).map_err(|error| {
             let source = match &self.0 {

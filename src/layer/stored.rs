@@ -102,7 +102,7 @@ pub(super) fn decode(reply: &Bytes) -> Result<Stored, Malformed> {
 }
 
 /// Adds a stored `name:value`, which lies within `reply`.
-fn append(headers: &mut HeaderMap, reply: &Bytes, line: &[u8]) -> Result<(), Malformed> {
+pub(super) fn append(headers: &mut HeaderMap, reply: &Bytes, line: &[u8]) -> Result<(), Malformed> {
     const INVALID: Malformed = Malformed("a stored header is invalid");
     let colon = line.iter().position(|&byte| byte == b':').ok_or(INVALID)?;
     let name = HeaderName::from_bytes(&line[..colon]).map_err(|_| INVALID)?;

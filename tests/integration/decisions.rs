@@ -52,7 +52,7 @@ fn numbers_in_evidence_are_exact() {
 fn evidence_that_is_not_of_this_contract_is_an_error_that_names_the_cause() {
     let hash = "a".repeat(64);
     for (change, cause) in [
-        (json!({"contractVersion": 2, "novel": true}), "contractVersion is 2"),
+        (json!({"contractVersion": 3, "novel": true}), "contractVersion is 3"),
         (json!({"contractVersion": "1"}), "contractVersion is \"1\""),
         (json!({"key": " "}), "key is blank"),
         (json!({"requestHash": "abc"}), "64"),

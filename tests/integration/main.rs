@@ -28,6 +28,7 @@ mod recipes;
 mod reconciling;
 mod servers;
 mod simulation;
+mod steps;
 mod stores;
 mod support;
 #[cfg(all(feature = "axum", feature = "postgres"))]

@@ -1,11 +1,12 @@
 //! Holding a key by a lease: a record in flight, which its owner keeps rewriting.
 
 use std::{
-    future::poll_fn,
+    future::{pending, poll_fn},
     panic::AssertUnwindSafe,
     pin::Pin,
     sync::{Mutex, MutexGuard, PoisonError},
     task::Poll,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -15,25 +16,42 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::writer::{Settled, Stored, WriteError, Writer};
+use super::{
+    saves::{Saves, Ticket},
+    writer::{Settled, Stored, WriteError, Writer},
+};
 use crate::{
     engine::{
         outcome::{Outcome, Stop},
-        record::{Change, Data, Doubt},
+        record::{Change, Data},
         telemetry,
         timing::jittered,
     },
     store::{StoreError, Written},
 };
 
-#[derive(Default)]
+/// A step may be waiting for the write that failed, so even a long lease retries soon.
+const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(2);
+
 pub(super) struct Lease {
     /// When the last acknowledged write was sent. It is `None` before the claim, and once the record
     /// is someone else's.
     renewed_at: Mutex<Option<Instant>>,
+    /// Only a resumable attempt has steps to save.
+    pub(super) saves: Option<Box<Saves>>,
+}
+
+/// A write that restarts the lease if it is applied.
+pub(super) struct Renewal {
+    sent: Instant,
+    covers: Option<Ticket>,
 }
 
 impl Lease {
+    pub(super) fn new(is_resumable: bool) -> Self {
+        Self { renewed_at: None.into(), saves: is_resumable.then(Box::default) }
+    }
+
     pub(super) async fn acquire(&self, writer: &Writer) -> Result<Written, StoreError> {
         let mut stored = writer.turn().await;
         let (records, sent) = (&writer.context.records, Instant::now());
@@ -104,24 +122,60 @@ impl Lease {
         let lease = writer.context.settings.lease;
         loop {
             let Some(renewed_at) = *self.renewed_at() else { return };
-            sleep_until(renewed_at + lease / 3).await;
-            let renewed = self.renew(writer, &mut *writer.turn().await).await;
-            if let Err(WriteError::Store(_)) = renewed {
-                sleep(jittered(lease / 20)).await;
+            let is_asked = async {
+                match &self.saves {
+                    Some(saves) => saves.until_due().await,
+                    None => pending().await,
+                }
+            };
+            tokio::select! {
+                biased;
+                () = is_asked => {}
+                () = sleep_until(renewed_at + lease / 3) => {}
+            }
+            let mut stored = writer.turn().await;
+            // Whoever had the turn may have done the work.
+            if self.is_due(writer)
+                && let Err(WriteError::Store(_)) = self.renew(writer, &mut stored).await
+            {
+                drop(stored);
+                sleep(jittered(lease / 20).min(LONGEST_RETRY_PAUSE)).await;
             }
         }
     }
 
+    /// Whether the lease is a third gone, or a step waits for a save.
+    pub(super) fn is_due(&self, writer: &Writer) -> bool {
+        self.saves.as_ref().is_some_and(|saves| saves.is_due())
+            || self.renewed_at().is_none_or(|at| at.elapsed() >= writer.context.settings.lease / 3)
+    }
+
     /// Rewrites the record, which restarts its lease.
-    async fn renew(&self, writer: &Writer, stored: &mut Stored) -> Result<(), WriteError> {
-        let sent = Instant::now();
+    pub(super) async fn renew(
+        &self,
+        writer: &Writer,
+        stored: &mut Stored,
+    ) -> Result<(), WriteError> {
+        let renewal = self.begin_renewal();
         let result = writer.write(stored, &mut writer.snapshot()).await;
         match result {
-            Ok(()) => *self.renewed_at() = Some(sent),
+            Ok(()) => self.end_renewal(renewal),
             Err(WriteError::Lost) => *self.renewed_at() = None,
             Err(WriteError::Store(_)) => {}
         }
         result
+    }
+
+    /// Call this before the record is encoded.
+    pub(super) fn begin_renewal(&self) -> Renewal {
+        Renewal { sent: Instant::now(), covers: self.saves.as_ref().map(|saves| saves.ticket()) }
+    }
+
+    pub(super) fn end_renewal(&self, Renewal { sent, covers }: Renewal) {
+        *self.renewed_at() = Some(sent);
+        if let Some((saves, ticket)) = self.saves.as_ref().zip(covers) {
+            saves.made(ticket);
+        }
     }
 
     async fn lapse(&self, writer: &Writer) {
@@ -136,7 +190,7 @@ impl Lease {
         Some((*self.renewed_at())? + writer.context.settings.lease / 10 * 9)
     }
 
-    fn has_lapsed(&self, writer: &Writer) -> bool {
+    pub(super) fn has_lapsed(&self, writer: &Writer) -> bool {
         self.deadline(writer).is_none_or(|deadline| Instant::now() >= deadline)
     }
 
@@ -155,14 +209,17 @@ pub(super) async fn finish(writer: &Writer, outcome: Outcome, reply: Bytes) -> S
             tracing::warn!(id = ?writer.id, doubt = doubt.as_str(), "an attempt's effect is unknown");
             Change::Doubt(doubt)
         }
+        Outcome::Interrupted => {
+            telemetry::interrupted(&writer.id);
+            Change::Interrupt
+        }
         Outcome::RolledBack(_) => unreachable!("only a transaction is rolled back"),
     };
     let closed = writer.close(change).await;
-    if closed.is_err() || outcome == Outcome::Unknown(Doubt::LeaseLapsed) {
-        telemetry::lease_lost(&writer.id);
-    }
     match closed {
         Ok(unwritten) => Settled { unwritten, ..Settled::new(outcome.effect(), None) },
-        Err(_) => Settled::new(outcome.effect(), Some(writer.reconcile_required())),
+        Err(_) => {
+            Settled { is_lost: true, ..Settled::new(outcome.effect(), Some(writer.unfinished())) }
+        }
     }
 }

@@ -3,28 +3,29 @@
 //! Either way the hold is acquired, then supervises the handler, and is finished with an outcome.
 
 mod lease;
+mod saves;
+mod step_transaction;
 mod transaction;
 mod writer;
 
-use std::{
-    pin::Pin,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{pin::Pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::future::Either;
+use tokio::time::Instant;
 
 use self::{lease::Lease, transaction::Transaction, writer::Writer};
 pub(super) use self::{
+    step_transaction::{StepTransaction, StepTransactionError},
     transaction::{Shareable, TransactionSlot},
     writer::{Settled, WriteError},
 };
 use super::{
     context::Context,
     outcome::{Outcome, Stop},
-    record::{Data, Request, Terms},
+    record::{Data, Request, Resumable, Terms},
     records::Reading,
+    timing::unix_millis,
 };
 use crate::{
     rejection::Rejection,
@@ -34,6 +35,8 @@ use crate::{
 pub(super) struct Hold {
     writer: Writer,
     kind: Kind,
+    /// The store's clock when an earlier attempt's record was read, and this process's just after.
+    read_at: Option<Box<(u64, Instant)>>,
 }
 
 /// The futures of a transaction are boxed, so that a lease does not pay for their size.
@@ -49,23 +52,27 @@ impl Hold {
         id: RecordId,
         request: &Request,
         reading: &Reading,
+        resumable: Resumable,
     ) -> Self {
         let mut data = match reading.record() {
-            Some(record) => record.data.clone(),
-            None => {
-                let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-                Data::unused(request.clone(), now.as_millis() as u64)
-            }
+            Some(record) => record.stopped_data(),
+            None => Data::unused(request.clone(), unix_millis()),
         };
         let (settings, owner) = (&context.settings, Version::fresh());
-        let reconciler = settings.reconciler_at(&data.request).map(|it| it.name.clone());
-        let retention = context.records.retention;
-        data.claim(Terms { owner, lease: settings.lease, reconciler, retention });
+        let is_resumable = settings.is_resumable();
+        data.claim(Terms {
+            owner,
+            lease: settings.lease,
+            reconciler: settings.reconciler_at(&data.request).map(|it| it.name.clone()),
+            retention: context.records.retention,
+            resumable: is_resumable.then_some(resumable),
+        });
         let kind = match &context.transactions {
             Some(store) => Kind::Transaction(Transaction::new(store.clone())),
-            None => Kind::Lease(Lease::default()),
+            None => Kind::Lease(Lease::new(is_resumable)),
         };
-        Self { writer: Writer::new(context, id, owner, data, reading.version()), kind }
+        let read_at = reading.record().map(|record| Box::new((record.read_at(), Instant::now())));
+        Self { writer: Writer::new(context, id, owner, data, reading.version()), kind, read_at }
     }
 
     /// Writes the claim. The handler may run only if it is applied.
@@ -138,11 +145,6 @@ impl Hold {
         look(&self.writer.data())
     }
 
-    /// The id is stored with the record's next write.
-    pub(super) fn set_resource_id(&self, id: String) {
-        self.writer.edit(|data| data.resource_id = Some(id));
-    }
-
     /// Whether `entry` is this attempt's, still in flight.
     pub(super) fn owns(&self, entry: &Entry) -> bool {
         self.writer.owns(entry)
@@ -155,13 +157,60 @@ impl Hold {
         }
     }
 
-    /// When a reconciler could know more, should this attempt's effect be unknown.
-    pub(super) fn retry_after_unknown(&self) -> Option<Duration> {
-        self.writer.retry_after_unknown()
+    /// The answer for a caller whose attempt has left its operation unfinished.
+    pub(super) fn unfinished(&self) -> Rejection {
+        self.writer.unfinished()
+    }
+}
+
+/// What steps need. They run only under a lease.
+impl Hold {
+    /// Changes the owner's copy of the record, unless the attempt has ended. The next write takes it along.
+    pub(super) fn edit<T>(&self, change: impl FnOnce(&mut Data) -> T) -> Option<T> {
+        self.writer.edit(change)
     }
 
-    /// The answer for a caller whose attempt has just become unknown.
-    pub(super) fn reconcile_required(&self) -> Rejection {
-        self.writer.reconcile_required()
+    /// The same, and has that write made as soon as the handler waits for anything.
+    pub(super) fn edit_and_save(&self, change: impl FnOnce(&mut Data)) {
+        if let (Some(()), Some(saves)) = (self.edit(change), self.saves()) {
+            saves.ask();
+        }
+    }
+
+    /// Waits for the saves that have been asked for. If the store stays away, the lease lapses first.
+    pub(super) async fn until_saved(&self) {
+        if let Some(saves) = self.saves() {
+            saves.until_made().await;
+        }
+    }
+
+    pub(super) async fn begin_step(&self) -> Result<StepTransaction<'_>, StepTransactionError> {
+        let lease = self.lease().ok_or(StepTransactionError::NotOffered)?;
+        StepTransaction::begin(lease, &self.writer).await
+    }
+
+    pub(super) fn has_lapsed(&self) -> bool {
+        self.lease().is_none_or(|lease| lease.has_lapsed(&self.writer))
+    }
+
+    /// What is left of the quiet period of the step at `position`. As with the lease, a tenth of the
+    /// time that this process has counted is not trusted.
+    pub(super) fn quiet_left(&self, position: usize, quiet_period: Duration) -> Duration {
+        let now = self
+            .read_at
+            .as_deref()
+            .map_or(0, |(at, since)| at + (since.elapsed() / 10 * 9).as_micros() as u64);
+        self.inspect(|data| data.steps()[position].quiet_left(quiet_period, now))
+    }
+
+    fn lease(&self) -> Option<&Lease> {
+        match &self.kind {
+            Kind::Lease(lease) => Some(lease),
+            Kind::Transaction(_) => None,
+        }
+    }
+
+    fn saves(&self) -> Option<&saves::Saves> {
+        self.lease()?.saves.as_deref()
     }
 }

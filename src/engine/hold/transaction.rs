@@ -136,5 +136,5 @@ async fn commit(
 async fn leave_unknown(writer: &Writer) -> Settled {
     tracing::warn!(id = ?writer.id, "a handler ended its own transaction, so its effect is unknown");
     let unwritten = writer.close(Change::Doubt(Doubt::HandlerFailed)).await.unwrap_or_default();
-    Settled { unwritten, ..Settled::new(Effect::Unknown, Some(writer.reconcile_required())) }
+    Settled { unwritten, ..Settled::new(Effect::Unknown, Some(writer.unfinished())) }
 }

@@ -6,13 +6,14 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use tokio::time::sleep;
 
 use crate::{
     decision::SOON,
     engine::{
         context::Context,
-        outcome::Effect,
+        outcome::{Effect, Mode},
         record::{Change, Data, Phase, codec},
         rejections, telemetry,
         timing::{Backoff, jittered},
@@ -41,6 +42,18 @@ pub(super) struct Stored {
     pub(super) version: Option<Version>,
     /// Whether the store has acknowledged the claim, and has not been seen to lose it since.
     pub(super) has_claim: bool,
+    /// Whether a write has gone unanswered since then.
+    pub(super) may_be_stale: bool,
+    pub(super) unconfirmed_step: Option<Box<UnconfirmedStep>>,
+}
+
+/// A transaction step whose commit has been sent, and is not in the owner's copy of the record yet.
+pub(super) struct UnconfirmedStep {
+    /// The version that the record has if the commit has landed.
+    pub(super) version: Version,
+    pub(super) position: usize,
+    pub(super) value: Bytes,
+    pub(super) finished_at: u64,
 }
 
 pub(in crate::engine) enum WriteError {
@@ -55,13 +68,15 @@ pub(in crate::engine) struct Settled {
     pub(in crate::engine) effect: Effect,
     /// What the caller must get in place of the handler's answer.
     pub(in crate::engine) rejection: Option<Rejection>,
+    /// Whether someone else had changed the record.
+    pub(in crate::engine) is_lost: bool,
     /// The final write, if the store has not taken it yet.
     pub(in crate::engine) unwritten: Option<Box<Write>>,
 }
 
 impl Settled {
     pub(super) fn new(effect: Effect, rejection: Option<Rejection>) -> Self {
-        Self { effect, rejection, unwritten: None }
+        Self { effect, rejection, is_lost: false, unwritten: None }
     }
 }
 
@@ -78,7 +93,13 @@ impl Writer {
             id,
             owner,
             data: data.into(),
-            stored: Stored { version, has_claim: false }.into(),
+            stored: Stored {
+                version,
+                has_claim: false,
+                may_be_stale: false,
+                unconfirmed_step: None,
+            }
+            .into(),
         }
     }
 
@@ -176,14 +197,17 @@ impl Writer {
         write: &mut Write,
     ) -> Result<(), WriteError> {
         for _ in 0..MAX_CATCH_UPS {
+            stored.may_be_stale = true;
             let written = self.context.records.put(&self.id, stored.version, write).await;
             match written.map_err(WriteError::Store)? {
                 Written::Applied => {
-                    stored.version = Some(write.version());
+                    self.found_own(stored, write.version());
                     return Ok(());
                 }
                 Written::Mismatch(Some(entry)) if self.owns(&entry) => {
-                    stored.version = Some(entry.version());
+                    if self.found_own(stored, entry.version()) {
+                        *write = self.snapshot();
+                    }
                 }
                 Written::Mismatch(Some(entry)) if self.must_renew_tombstone(&entry) => {
                     (stored.version, *write) = (Some(entry.version()), self.snapshot());
@@ -202,6 +226,16 @@ impl Writer {
         Err(WriteError::Store(StoreError::unavailable("the record is locked or keeps changing")))
     }
 
+    /// Notes that the store has this owner's write of `version`. If that is a step's commit, the step
+    /// joins the owner's copy, or the next write would erase it. Gives whether it was one.
+    pub(super) fn found_own(&self, stored: &mut Stored, version: Version) -> bool {
+        (stored.version, stored.may_be_stale) = (Some(version), false);
+        // Under any other version, that commit can no longer land.
+        let step = stored.unconfirmed_step.take().filter(|step| step.version == version);
+        step.map(|step| self.data().finish_step(step.position, Some(step.value), step.finished_at))
+            .is_some()
+    }
+
     /// Whether this owner is freeing the key, and has found another's tombstone that is too old to
     /// rely on: once it expires, this owner's claim could still land.
     ///
@@ -213,12 +247,17 @@ impl Writer {
             && matches!(codec::decode(entry.bytes()), Ok(None))
     }
 
-    pub(super) fn retry_after_unknown(&self) -> Option<Duration> {
-        let reconciler = self.context.settings.reconciler_at(&self.data().request);
-        reconciler.map(|reconciler| reconciler.quiet_period.max(SOON))
-    }
-
-    pub(super) fn reconcile_required(&self) -> Rejection {
-        rejections::reconcile_required(self.retry_after_unknown())
+    /// The answer for a caller whose attempt has left its operation unfinished.
+    pub(super) fn unfinished(&self) -> Rejection {
+        let (data, settings) = (self.data(), &self.context.settings);
+        match (data.blocking_step(), settings.mode, &data.phase) {
+            (Some(step), ..) => rejections::blocked_at(step),
+            (None, Mode::Resumable, Phase::Unconfirmed(_)) => rejections::reconcile_required(None),
+            (None, Mode::Resumable, _) => rejections::interrupted(),
+            (None, ..) => {
+                let reconciler = settings.reconciler_at(&data.request);
+                rejections::reconcile_required(reconciler.map(|it| it.quiet_period.max(SOON)))
+            }
+        }
     }
 }

@@ -46,7 +46,8 @@ pub enum JobError<E> {
         /// What the closure [marked](crate::Attempt::mark). Otherwise it is unknown, or none where
         /// the job's transaction was rolled back.
         effect: Effect,
-        /// After an unknown effect, when the reconciler may know more, if there is one.
+        /// After an unknown effect, when a delivery can get further: by resuming the job, or because the
+        /// reconciler may know more.
         retry_after: Option<Duration>,
     },
     /// The engine did not run the closure, or had to stop it.

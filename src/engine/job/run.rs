@@ -73,6 +73,8 @@ async fn admit_job<W: Work>(
             fingerprinter,
             span: &span,
             origin: Origin::default(),
+            kept_request: None,
+            resumes: None,
         };
         admit(context, operation, work).await
     };
@@ -138,8 +140,9 @@ where
             Ok(_) if effect == Effect::Unknown => return Finished::without_answer(outcome),
             Ok(value) => Ok(value),
             Err(error) => {
-                let retry_after =
-                    attempt.hold().retry_after_unknown().filter(|_| effect == Effect::Unknown);
+                let retry_after = (effect == Effect::Unknown)
+                    .then(|| attempt.hold().unfinished().retry_after())
+                    .flatten();
                 Err(JobError::Failed { error, effect, retry_after })
             }
         };

@@ -151,7 +151,8 @@ impl Unreadable {
 impl Operator {
     /// One page of the records that match `filter`.
     pub async fn records(&self, filter: Filter) -> Result<Listing, OperatorError> {
-        let unsettled_only = matches!(filter.state, Some(State::InFlight | State::Unconfirmed));
+        let unsettled_only =
+            matches!(filter.state, Some(State::InFlight | State::Unconfirmed | State::Interrupted));
         let position = filter.cursor.as_ref().map(|cursor| filter.position_of(cursor));
         let mut position = position.map(|p| p.ok_or(OperatorError::InvalidCursor)).transpose()?;
         let (mut records, mut unreadable) = (Vec::new(), Vec::new());

@@ -12,7 +12,7 @@ pub use self::{
     error::OperatorError,
     listing::{Filter, Listing, Unreadable},
 };
-pub use super::record::State;
+pub use super::record::{State, Step, StepState};
 use super::{
     context::Context,
     reconciler::Resolution,
@@ -87,7 +87,7 @@ impl Operator {
         if record.version() != version {
             return Err(OperatorError::Changed);
         }
-        if record.state() != State::Unconfirmed {
+        if !matches!(record.state(), State::Unconfirmed | State::Interrupted) {
             return Err(OperatorError::NotUnconfirmed);
         }
         let settled =

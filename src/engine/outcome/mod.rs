@@ -41,6 +41,8 @@ pub enum Effect {
 pub(crate) enum Mode {
     Lease,
     Transactional,
+    /// By a lease, with every effect inside a step.
+    Resumable,
 }
 
 /// How a handler ended, as its protocol sees it.
@@ -83,6 +85,8 @@ pub(crate) enum Stop {
     Panicked,
     RanTooLong,
     LeaseLapsed,
+    /// One of its steps could not go on.
+    Halted,
 }
 
 /// What a handler has said through its attempt.
@@ -91,6 +95,8 @@ pub(super) struct Marks {
     pub(super) effect: Option<Effect>,
     /// Once work has begun, a status alone can no longer say that there was no effect.
     pub(super) has_begun: bool,
+    /// Whether a step that must not be repeated has begun and not finished.
+    pub(super) has_step_in_doubt: bool,
 }
 
 impl Marks {
@@ -111,6 +117,8 @@ pub(crate) enum Outcome {
     /// The same request may run again.
     NoEffect,
     Unknown(Doubt),
+    /// The next attempt goes on from the journal.
+    Interrupted,
     /// The transaction is undone, and the caller must not see what the handler answered.
     RolledBack(Rollback),
 }
@@ -131,7 +139,7 @@ impl Outcome {
             Self::Committed(_) => Effect::Committed,
             Self::Refused => Effect::Refused,
             Self::NoEffect | Self::RolledBack(_) => Effect::None,
-            Self::Unknown(_) => Effect::Unknown,
+            Self::Unknown(_) | Self::Interrupted => Effect::Unknown,
         }
     }
 }
@@ -155,6 +163,7 @@ pub(super) fn judge(mode: Mode, ending: Ending, marks: Marks) -> Outcome {
     };
     match mode {
         Mode::Lease => outcome,
+        Mode::Resumable => with_steps(outcome, ending.stated.or(marks.effect), marks),
         Mode::Transactional => {
             in_transaction(outcome, ending, stated.is_some() || ending.is_classified)
         }
@@ -175,11 +184,25 @@ fn standing_mark(mark: Effect, exit: Exit) -> Option<Effect> {
 
 fn doubt_after(exit: Exit) -> Doubt {
     match exit {
-        Exit::Success | Exit::Failure => Doubt::HandlerFailed,
+        Exit::Success | Exit::Failure | Exit::Stopped(Stop::Halted) => Doubt::HandlerFailed,
         Exit::BrokenBody => Doubt::ResponseBroken,
         Exit::TimeoutStatus | Exit::Stopped(Stop::RanTooLong) => Doubt::TimedOut,
         Exit::Stopped(Stop::Panicked) => Doubt::Panicked,
         Exit::Stopped(Stop::LeaseLapsed) => Doubt::LeaseLapsed,
+    }
+}
+
+/// With every effect inside a step, the journal knows what has happened, whatever the status says.
+fn with_steps(outcome: Outcome, said: Option<Effect>, marks: Marks) -> Outcome {
+    match outcome {
+        // The handler has answered as if it knew, and another attempt might take another course.
+        Outcome::Committed(_) if marks.has_step_in_doubt => Outcome::Unknown(Doubt::StepInDoubt),
+        Outcome::Committed(_) => outcome,
+        // The handler knows of an effect that is outside its steps.
+        Outcome::Unknown(_) if said == Some(Effect::Unknown) => outcome,
+        _ if marks.has_begun => Outcome::Interrupted,
+        Outcome::Refused => outcome,
+        _ => Outcome::NoEffect,
     }
 }
 

@@ -6,7 +6,8 @@ const EFFECTS: [Effect; 4] = [Effect::Committed, Effect::Refused, Effect::None, 
 
 const EXITS: [Exit; 4] = [Exit::Success, Exit::Failure, Exit::TimeoutStatus, Exit::BrokenBody];
 
-const STOPS: [(Stop, Doubt); 3] = [
+const STOPS: [(Stop, Doubt); 4] = [
+    (Stop::Halted, Doubt::HandlerFailed),
     (Stop::Panicked, Doubt::Panicked),
     (Stop::RanTooLong, Doubt::TimedOut),
     (Stop::LeaseLapsed, Doubt::LeaseLapsed),
@@ -17,7 +18,13 @@ fn maybe_effects() -> impl Iterator<Item = Option<Effect>> {
 }
 
 fn all_marks() -> impl Iterator<Item = Marks> {
-    maybe_effects().flat_map(|effect| [false, true].map(|has_begun| Marks { effect, has_begun }))
+    maybe_effects().flat_map(|effect| {
+        [(false, false), (true, false), (true, true)].map(|(has_begun, has_step_in_doubt)| Marks {
+            effect,
+            has_begun,
+            has_step_in_doubt,
+        })
+    })
 }
 
 /// Every way in which a handler can return.
@@ -85,6 +92,26 @@ fn in_a_transaction_every_return_has_the_outcome_in_the_table() {
 }
 
 #[test]
+fn with_steps_every_ending_has_the_outcome_in_the_table() {
+    let stops = STOPS.map(|(stop, _)| Ending::without_status(Exit::Stopped(stop)));
+    let stops = stops.into_iter().flat_map(|ending| all_marks().map(move |marks| (ending, marks)));
+    for (ending, marks) in all_returns().into_iter().chain(stops) {
+        let under_lease = judge(Mode::Lease, ending, marks);
+        let says_unknown = ending.stated.or(marks.effect) == Some(Effect::Unknown);
+        #[rustfmt::skip]
+        let expected = match (under_lease.effect(), says_unknown, marks.has_begun, marks.has_step_in_doubt) {
+            (Effect::Committed, _,    _,     true)  => Outcome::Unknown(Doubt::StepInDoubt),
+            (Effect::Committed, _,    _,     false) => Outcome::Committed(HandlerWrites::Keep),
+            (_,                 true, _,     _)     => under_lease,
+            (_,                 _,    true,  _)     => Outcome::Interrupted,
+            (Effect::Refused,   _,    false, _)     => Outcome::Refused,
+            (_,                 _,    false, _)     => Outcome::NoEffect,
+        };
+        assert_eq!(judge(Mode::Resumable, ending, marks), expected, "{ending:?} {marks:?}");
+    }
+}
+
+#[test]
 fn no_mark_speaks_for_a_handler_that_was_stopped() {
     for ((stop, doubt), marks) in STOPS.into_iter().flat_map(|it| all_marks().map(move |m| (it, m)))
     {
@@ -104,7 +131,7 @@ fn an_unknown_outcome_names_its_cause() {
         assert_eq!(judge(Mode::Lease, ending, Marks::default()), Outcome::Unknown(doubt));
         let (refusal, begun) = (
             Ending { inferred: Effect::Refused, ..ending },
-            Marks { effect: None, has_begun: true },
+            Marks { has_begun: true, ..Marks::default() },
         );
         let doubt = if exit == Exit::TimeoutStatus { doubt } else { Doubt::WorkHadBegun };
         assert_eq!(judge(Mode::Lease, refusal, begun), Outcome::Unknown(doubt));

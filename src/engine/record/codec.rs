@@ -4,7 +4,10 @@ use std::{num::NonZeroU64, time::Duration};
 
 use bytes::Bytes;
 
-use super::data::{Data, Doubt, Phase, Protocol, Request};
+use super::{
+    data::{Data, Doubt, Phase, Protocol, Request},
+    journal_codec,
+};
 use crate::{
     fingerprint::{Fingerprint, RawDigest},
     store::Version,
@@ -35,6 +38,7 @@ mod field {
     pub(super) const RESOURCE_ID: u64 = 16;
     pub(super) const INTERPRETATION: u64 = 17;
     pub(super) const RETENTION: u64 = 18;
+    pub(super) const JOURNAL: u64 = 19;
 }
 
 mod state {
@@ -48,7 +52,7 @@ mod state {
 
 // Each is stored as its position here.
 const PROTOCOLS: [Protocol; 3] = [Protocol::Http, Protocol::Grpc, Protocol::Job];
-const DOUBTS: [Doubt; 7] = [
+const DOUBTS: [Doubt; 8] = [
     Doubt::Other,
     Doubt::LeaseLapsed,
     Doubt::HandlerFailed,
@@ -56,7 +60,11 @@ const DOUBTS: [Doubt; 7] = [
     Doubt::TimedOut,
     Doubt::ResponseBroken,
     Doubt::WorkHadBegun,
+    Doubt::StepInDoubt,
 ];
+
+/// In place of a doubt. It is far from them, so that their list can grow.
+const INTERRUPTED: usize = 64;
 
 /// What a freed key leaves behind.
 pub(crate) fn tombstone() -> Bytes {
@@ -99,6 +107,9 @@ pub(crate) fn encode(data: &Data) -> Bytes {
             out.bytes(field, text);
         }
     }
+    if let Some(journal) = &data.journal {
+        out.bytes(field::JOURNAL, journal_codec::encode(journal));
+    }
     let state = match &data.phase {
         Phase::InFlight { owner, lease } => {
             out.number(field::OWNER, owner.to_bits()).number(field::LEASE, millis(*lease));
@@ -110,6 +121,10 @@ pub(crate) fn encode(data: &Data) -> Bytes {
         }
         Phase::Unconfirmed(doubt) => {
             out.number(field::DOUBT, position(&DOUBTS, *doubt));
+            state::UNCONFIRMED
+        }
+        Phase::Interrupted => {
+            out.number(field::DOUBT, INTERRUPTED as u64);
             state::UNCONFIRMED
         }
         Phase::Failed => state::FAILED,
@@ -129,7 +144,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
     let (mut settings, mut recorded_at, mut attempts, mut failures) = (0, 0, 0, 0);
     let (mut fingerprint, mut raw, mut reply, mut endpoint) = (None, None, None, "");
     let (mut reconciler, mut note, mut resource_id) = (None, None, None);
-    let (mut interpretation, mut retention) = (0, 0);
+    let (mut interpretation, mut retention, mut journal) = (0, 0, None);
     let mut unknown_fields = Vec::new();
     while let Some(next) = Field::next(&mut input)? {
         match next.number {
@@ -154,6 +169,9 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
             field::RESOURCE_ID => resource_id = Some(next.as_str()?.to_owned()),
             field::INTERPRETATION => interpretation = next.as_number()?,
             field::RETENTION => retention = next.as_number::<u64>()?,
+            field::JOURNAL => {
+                journal = Some(journal_codec::decode(&bytes.slice_ref(next.as_bytes()?))?)
+            }
             _ => unknown_fields.extend_from_slice(next.raw),
         }
     }
@@ -164,6 +182,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
             lease: Duration::from_millis(lease_ms),
         },
         state::COMMITTED => Phase::Committed(reply.ok_or(Malformed("it has no reply"))?),
+        state::UNCONFIRMED if doubt == INTERRUPTED => Phase::Interrupted,
         state::UNCONFIRMED => Phase::Unconfirmed(*DOUBTS.get(doubt).unwrap_or(&Doubt::Other)),
         state::FAILED => Phase::Failed,
         state::RELEASED => Phase::Released,
@@ -191,6 +210,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
             .map(|ms| (ms > 0).then(|| Duration::from_millis(ms))),
         note,
         resource_id,
+        journal: journal.map(Box::new),
         unknown_fields,
     }))
 }

@@ -4,6 +4,7 @@ use std::{fmt, num::NonZeroU64, time::Duration};
 
 use bytes::Bytes;
 
+use super::journal::Journal;
 use crate::{
     decision::Evidence,
     fingerprint::{Content, ContentError, Fingerprint, Fingerprinter, RawDigest},
@@ -34,6 +35,8 @@ pub(crate) struct Data {
     /// The note and the resource id are the latest attempt's.
     pub(crate) note: Option<String>,
     pub(crate) resource_id: Option<String>,
+    /// Only an unfinished operation that was claimed as resumable has one.
+    pub(crate) journal: Option<Box<Journal>>,
     /// Fields that a later release wrote, which every rewrite keeps.
     pub(crate) unknown_fields: Vec<u8>,
 }
@@ -71,6 +74,9 @@ pub(crate) enum Phase {
     /// Holds the encoded reply.
     Committed(Bytes),
     Unconfirmed(Doubt),
+    /// A resumable attempt has stopped. It is stored as unconfirmed, which is all that a release without
+    /// steps may make of it.
+    Interrupted,
     /// The latest attempt failed with no effect, at the entry's write time.
     Failed,
     /// The latest attempt was refused or never started. Without earlier failures the key is free,
@@ -84,6 +90,7 @@ impl Phase {
             Self::InFlight { .. } => "in_flight",
             Self::Committed(_) => "committed",
             Self::Unconfirmed(_) => "unconfirmed",
+            Self::Interrupted => "interrupted",
             Self::Failed => "failed",
             Self::Released => "free",
         }
@@ -91,7 +98,7 @@ impl Phase {
 
     /// Whether the operation has yet to be settled, so that its record must not expire.
     pub(crate) fn is_unsettled(&self) -> bool {
-        matches!(self, Self::InFlight { .. } | Self::Unconfirmed(_))
+        matches!(self, Self::InFlight { .. } | Self::Unconfirmed(_) | Self::Interrupted)
     }
 }
 
@@ -113,6 +120,8 @@ pub enum Doubt {
     WorkHadBegun,
     /// A later release of this crate recorded a cause that this one does not know.
     Other,
+    /// A step may have had its effect, or has lost its value, and no attempt can get past it.
+    StepInDoubt,
 }
 
 impl Doubt {
@@ -125,6 +134,7 @@ impl Doubt {
             Self::TimedOut => "timed_out",
             Self::ResponseBroken => "response_broken",
             Self::WorkHadBegun => "work_had_begun",
+            Self::StepInDoubt => "step_in_doubt",
             Self::Other => "other",
         }
     }

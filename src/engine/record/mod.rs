@@ -2,16 +2,26 @@
 
 pub(super) mod codec;
 mod data;
+mod dates;
 mod derived_key;
+mod journal;
+mod journal_codec;
+mod resuming;
 mod transition;
 
 use std::time::{Duration, SystemTime};
 
-pub use self::data::Doubt;
+use self::dates::time_of;
+pub use self::{
+    data::Doubt,
+    journal::{Step, StepState},
+};
 pub(crate) use self::{
     data::{Data, JOB_METHOD, Phase, Protocol, Request, Retention},
+    dates::rfc3339,
     derived_key::{derived_key, stable_key},
-    transition::{Change, Terms},
+    journal::{Journal, Kind, Progress},
+    transition::{Change, Resumable, Terms},
 };
 use crate::{
     decision::{Evidence, Reason, decide},
@@ -19,9 +29,6 @@ use crate::{
     store::{Entry, RecordId, Version},
     wire::Malformed,
 };
-
-/// The last second of the year 9999, past which RFC 3339 has no spelling.
-const LAST_DATE: Duration = Duration::from_secs(253_402_300_799);
 
 /// What is known about one key, as a [`Reconciler`](crate::Reconciler) or an operator sees it.
 ///
@@ -55,6 +62,8 @@ pub enum State {
     Unconfirmed,
     /// No attempt had an effect, and the same request may run again.
     Failed,
+    /// A resumable attempt has stopped, and a retry or the finisher goes on from its steps.
+    Interrupted,
 }
 
 impl Record {
@@ -67,11 +76,17 @@ impl Record {
     pub(super) fn add_to(&self, evidence: Evidence) -> Evidence {
         let (recorded, age) = (self.fingerprint(), self.entry.age());
         match self.data.phase {
+            Phase::InFlight { lease, .. } if age >= lease && self.data.can_resume() => {
+                evidence.interrupted(recorded, self.data.failures.saturating_add(1), age - lease)
+            }
             Phase::InFlight { lease, .. } => {
                 evidence.in_flight(recorded, lease.saturating_sub(age))
             }
+            Phase::Interrupted if self.data.can_resume() => {
+                evidence.interrupted(recorded, self.data.failures, age)
+            }
             Phase::Committed(_) => evidence.committed(recorded),
-            Phase::Unconfirmed(_) => evidence.unconfirmed(recorded),
+            Phase::Unconfirmed(_) | Phase::Interrupted => evidence.unconfirmed(recorded),
             Phase::Failed => evidence.failed(recorded, self.data.failures, age),
             // An attempt was let in since the last failure, so its cool-down is over.
             Phase::Released => evidence.failed(recorded, self.data.failures, Duration::MAX),
@@ -96,7 +111,10 @@ impl Record {
 
     /// Where the operation stands.
     pub fn state(&self) -> State {
-        match decide(&self.add_to(Evidence::new(self.fingerprint()))).reason() {
+        let unhindered =
+            Evidence::new(self.fingerprint()).resumable(true).failure_limit(1, Duration::ZERO);
+        match decide(&self.add_to(unhindered)).reason() {
+            Reason::Interrupted => State::Interrupted,
             Reason::InFlight => State::InFlight,
             Reason::Committed => State::Committed,
             Reason::EffectUnconfirmed | Reason::LeaseLapsed => State::Unconfirmed,
@@ -149,7 +167,8 @@ impl Record {
         self.data.attempts
     }
 
-    /// How many attempts are confirmed to have failed with no effect.
+    /// How many attempts are confirmed to have failed with no effect, or have been interrupted since a
+    /// step last finished.
     pub fn failures(&self) -> u32 {
         self.data.failures
     }
@@ -166,12 +185,12 @@ impl Record {
 
     /// The name of the reconciler whose sweep takes this record.
     pub fn reconciler(&self) -> Option<&str> {
-        self.data.reconciler.as_deref()
+        self.data.reconciler.as_deref().filter(|&name| name != resuming::NO_RECONCILER)
     }
 
     /// When the key was first claimed, by the clock of the process that claimed it.
     pub fn recorded_at(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_millis(self.data.recorded_at).min(LAST_DATE)
+        time_of(self.data.recorded_at)
     }
 
     /// When the record was last written, by the store's clock.
@@ -188,16 +207,41 @@ impl Record {
     pub fn doubt(&self) -> Option<Doubt> {
         match self.data.phase {
             Phase::Unconfirmed(doubt) => Some(doubt),
-            _ => (self.state() == State::Unconfirmed).then_some(Doubt::LeaseLapsed),
+            _ if self.state() != State::Unconfirmed => None,
+            _ if self.data.blocking_step().is_some() => Some(Doubt::StepInDoubt),
+            _ => Some(Doubt::LeaseLapsed),
         }
     }
 
     /// If the effect is unknown, for how long its handler had been stopped at this reading.
     pub fn unknown_for(&self) -> Option<Duration> {
-        self.doubt().map(|_| match self.data.phase {
+        self.doubt().map(|_| self.stopped_for())
+    }
+
+    /// The steps of a resumable operation that has not ended, in the order in which they began.
+    pub fn steps(&self) -> &[Step] {
+        self.data.steps()
+    }
+
+    /// For how long the latest attempt had been stopped at this reading, if it has stopped.
+    pub(super) fn stopped_for(&self) -> Duration {
+        match self.data.phase {
             Phase::InFlight { lease, .. } => self.entry.age().saturating_sub(lease),
             _ => self.entry.age(),
-        })
+        }
+    }
+
+    /// When this reading was made, in microseconds since the Unix epoch by the store's clock.
+    pub(super) fn read_at(&self) -> u64 {
+        self.entry.now().duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros()
+            as u64
+    }
+
+    /// The data of a record whose latest attempt has stopped, ready to be rewritten.
+    pub(super) fn stopped_data(&self) -> Data {
+        let mut data = self.data.clone();
+        data.note_stop(self.read_at().saturating_sub(self.stopped_for().as_micros() as u64));
+        data
     }
 }
 
@@ -212,10 +256,4 @@ impl std::fmt::Debug for Record {
             .field("attempts", &self.data.attempts)
             .finish_non_exhaustive()
     }
-}
-
-/// A time as answers and operator routes write it.
-pub(crate) fn rfc3339(time: SystemTime) -> String {
-    let time = time.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + LAST_DATE);
-    humantime::format_rfc3339_millis(time).to_string()
 }

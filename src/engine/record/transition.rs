@@ -1,10 +1,13 @@
-//! Every change that a record can go through. Nothing else assigns its phase or its counts.
+//! The changes that a record can go through. Nothing but this and `resuming` assigns its phase.
 
 use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::data::{Data, Doubt, Phase, Request, Retention};
+use super::{
+    data::{Data, Doubt, Phase, Request, Retention},
+    resuming::NO_RECONCILER,
+};
 use crate::store::Version;
 
 /// The terms on which an attempt claims a record.
@@ -13,6 +16,13 @@ pub(crate) struct Terms {
     pub(crate) lease: Duration,
     pub(crate) reconciler: Option<String>,
     pub(crate) retention: Retention,
+    /// `None` unless the attempt is resumable.
+    pub(crate) resumable: Option<Resumable>,
+}
+
+pub(crate) struct Resumable {
+    pub(crate) kept_request: Option<Bytes>,
+    pub(crate) is_by_finisher: bool,
 }
 
 /// How a claim ends, whether its owner says so, a reconciler or an operator.
@@ -25,6 +35,8 @@ pub(crate) enum Change {
     /// The attempt is confirmed to have had no effect.
     Fail,
     Doubt(Doubt),
+    /// A resumable attempt stopped after a step had begun.
+    Interrupt,
     /// The handler never started, so the attempt does not count.
     Withdraw,
 }
@@ -42,34 +54,59 @@ impl Data {
             retention: None,
             note: None,
             resource_id: None,
+            journal: None,
             unknown_fields: Vec::new(),
         }
     }
 
     /// Starts the next attempt.
-    pub(crate) fn claim(&mut self, Terms { owner, lease, reconciler, retention }: Terms) {
-        self.retention = Some(retention);
+    pub(crate) fn claim(
+        &mut self,
+        Terms { owner, lease, reconciler, retention, resumable }: Terms,
+    ) {
         self.phase = Phase::InFlight { owner, lease };
         self.attempts = self.attempts.saturating_add(1);
-        (self.reconciler, self.note, self.resource_id) = (reconciler, None, None);
+        (self.reconciler, self.retention) = (reconciler, Some(retention));
+        // What a finished step has said is not said again.
+        if !self.has_begun_steps() {
+            (self.note, self.resource_id, self.journal) = (None, None, None);
+        }
+        if let Some(Resumable { kept_request, is_by_finisher }) = resumable {
+            self.reconciler = Some(NO_RECONCILER.to_owned());
+            let journal = self.journal.get_or_insert_default();
+            journal.attempt = self.attempts;
+            journal.kept_request = journal.kept_request.take().or(kept_request);
+            if is_by_finisher {
+                self.count_finisher_try();
+            }
+        }
     }
 
     /// Ends the latest attempt.
     pub(crate) fn apply(&mut self, change: Change) {
-        self.phase = match change {
-            Change::Commit(reply) => Phase::Committed(reply),
-            Change::Refuse => Phase::Released,
-            Change::Doubt(doubt) => Phase::Unconfirmed(doubt),
+        let is_resuming = self.own_journal().is_some_and(|journal| journal.has_begun);
+        match change {
+            Change::Commit(reply) => (self.phase, self.journal) = (Phase::Committed(reply), None),
+            Change::Doubt(doubt) => self.phase = Phase::Unconfirmed(doubt),
+            Change::Interrupt => self.interrupt(),
+            // Whoever says that nothing happened cannot speak for the steps.
+            Change::Refuse | Change::Fail if is_resuming => self.interrupt(),
+            Change::Refuse => self.phase = Phase::Released,
             Change::Fail => {
                 self.failures = self.failures.saturating_add(1);
-                self.resource_id = None;
-                Phase::Failed
+                (self.phase, self.resource_id) = (Phase::Failed, None);
             }
             Change::Withdraw => {
                 self.attempts -= 1;
-                Phase::Released
+                self.phase = Phase::Released;
+                if let Some(journal) = self.journal.as_mut().filter(|_| is_resuming) {
+                    (self.phase, journal.attempt) = (Phase::Interrupted, self.attempts);
+                }
             }
-        };
+        }
+        if !self.phase.is_unsettled() && !self.has_begun_steps() {
+            self.journal = None;
+        }
     }
 
     /// Whether the key may be used for other content. A key that has failed stays bound to its own.
@@ -88,6 +125,7 @@ mod tests {
         lease: Duration::from_secs(1),
         reconciler: None,
         retention: None,
+        resumable: None,
     };
 
     /// A record whose attempt in flight follows `failures` failed ones.
@@ -135,6 +173,41 @@ mod tests {
                 ),
                 (&phase, attempts, failures, is_free, keeps_resource),
                 "{change:?} after {earlier} failures"
+            );
+        }
+    }
+
+    #[test]
+    fn once_a_step_has_begun_no_change_but_a_commit_drops_the_journal() {
+        let (reply, doubt) = (Bytes::from("reply"), Doubt::StepInDoubt);
+        #[rustfmt::skip]
+        let table = [
+            // has begun, change => phase, failures, keeps its journal, can resume
+            (false, Change::Commit(reply.clone()), Phase::Committed(reply.clone()), 0, false, false),
+            (true,  Change::Commit(reply.clone()), Phase::Committed(reply.clone()), 0, false, false),
+            (false, Change::Refuse,                Phase::Released,                 0, false, false),
+            (true,  Change::Refuse,                Phase::Interrupted,              1, true,  true),
+            (false, Change::Fail,                  Phase::Failed,                   1, false, false),
+            (true,  Change::Fail,                  Phase::Interrupted,              1, true,  true),
+            (false, Change::Doubt(doubt),          Phase::Unconfirmed(doubt),       0, true,  false),
+            (true,  Change::Doubt(doubt),          Phase::Unconfirmed(doubt),       0, true,  false),
+            (false, Change::Interrupt,             Phase::Interrupted,              1, true,  true),
+            (true,  Change::Interrupt,             Phase::Interrupted,              1, true,  true),
+            (false, Change::Withdraw,              Phase::Released,                 0, false, false),
+            (true,  Change::Withdraw,              Phase::Interrupted,              0, true,  true),
+        ];
+        for (has_begun, change, phase, failures, keeps_journal, can_resume) in table {
+            let mut data = claimed(0);
+            data.claim(Terms {
+                resumable: Some(Resumable { kept_request: None, is_by_finisher: false }),
+                ..TERMS
+            });
+            data.journal.as_mut().unwrap().has_begun = has_begun;
+            data.apply(change.clone());
+            assert_eq!(
+                (&data.phase, data.failures, data.journal.is_some(), data.can_resume()),
+                (&phase, failures, keeps_journal, can_resume),
+                "{change:?}, begun: {has_begun}"
             );
         }
     }

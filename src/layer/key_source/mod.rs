@@ -138,7 +138,6 @@ impl KeySource {
     }
 
     /// The name of each place that is a header, and `None` for each other place.
-    #[allow(dead_code, reason = "only the OpenAPI features read it")]
     pub(super) fn headers(&self) -> impl Iterator<Item = Option<&HeaderName>> {
         self.places().map(|place| if let Place::Header(name) = place { Some(name) } else { None })
     }

@@ -27,6 +27,7 @@ meanings! {
     StoreUnavailable => "The server cannot reach its records. Retry with the same key.",
     Overloaded => "The server is too busy. Retry with the same key.",
     BodyStalled => "The body stopped arriving. Retry with the same key.",
+    Interrupted => "The operation stopped before its end. Retry with the same key to finish it.",
     Misconfigured => "The server is set up wrongly. This request did not run.",
     StreamUnsupported => "A streaming call of this kind cannot have a key.",
 }

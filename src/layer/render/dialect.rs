@@ -54,7 +54,7 @@ impl Dialect {
             (KeyMissing | KeyInvalid | ScopeInvalid, _) => StatusCode::BAD_REQUEST,
             (BodyTooDeep | BodyUnreadable | StreamUnsupported, _) => StatusCode::BAD_REQUEST,
             (BodyStalled, _) => StatusCode::REQUEST_TIMEOUT,
-            (Misconfigured, _) => StatusCode::INTERNAL_SERVER_ERROR,
+            (Misconfigured | Interrupted, _) => StatusCode::INTERNAL_SERVER_ERROR,
             (BodyTooLarge, _) => StatusCode::PAYLOAD_TOO_LARGE,
             (StoreUnavailable | Overloaded, _) => StatusCode::SERVICE_UNAVAILABLE,
         }

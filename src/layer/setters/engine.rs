@@ -93,7 +93,7 @@ impl<S: Store> IdempotencyLayer<S> {
         self.with_engine(self.engine().clone().reconciler_timeout(timeout))
     }
 
-    fn with_engine(&self, engine: Engine) -> Self {
+    pub(super) fn with_engine(&self, engine: Engine) -> Self {
         self.clone().configure(|config| config.engine = engine)
     }
 }

@@ -1,6 +1,7 @@
 //! The layer's setters for keys, streams and answers.
 
 mod engine;
+mod resumable;
 
 use std::{sync::Arc, time::Duration};
 

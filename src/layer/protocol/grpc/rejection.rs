@@ -46,7 +46,7 @@ fn status(code: Code) -> u8 {
     match code {
         KeyReused | KeyMissing | KeyInvalid | ScopeInvalid => code::INVALID_ARGUMENT,
         BodyTooDeep | BodyUnreadable | StreamUnsupported => code::INVALID_ARGUMENT,
-        InFlight | StoreUnavailable | Overloaded | BodyStalled => code::UNAVAILABLE,
+        InFlight | StoreUnavailable | Overloaded | BodyStalled | Interrupted => code::UNAVAILABLE,
         LimitReached | BodyTooLarge => code::RESOURCE_EXHAUSTED,
         ReconcileRequired | ResponseNotStored | FingerprintChanged => code::UNKNOWN,
         RolledBack => code::ABORTED,

@@ -1,0 +1,200 @@
+//! Takes one step from its plan to its entry in the journal.
+
+use std::{
+    any::type_name,
+    cell::Cell,
+    future::{pending, poll_fn},
+    pin::pin,
+    time::Duration,
+};
+
+use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::sleep;
+
+use crate::engine::{
+    attempt::{Attempt, AttemptId},
+    halt::{Cause, Halt, Unstorable},
+    outcome::Mode,
+    record::{Kind, Progress},
+    step_plan::{Plan, plan},
+    timing::unix_millis,
+};
+
+thread_local! {
+    /// The attempt whose step's closure this thread is polling.
+    static INSIDE: Cell<Option<AttemptId>> = const { Cell::new(None) };
+}
+
+/// A step that its plan allows to start. The handler is not halted while one of these lives, so that a
+/// fault in one step does not leave the steps beside it in doubt.
+pub(super) struct Running<'a> {
+    pub(super) attempt: &'a Attempt,
+    name: &'a str,
+    kind: Kind,
+}
+
+pub(super) enum Start<'a, T> {
+    Finished(T),
+    /// The step at this position is in doubt.
+    LookUp(Running<'a>, usize),
+    Run(Running<'a>),
+}
+
+/// Runs `step`. If that meets a fault, the attempt is halted, and the handler never hears back.
+///
+/// This is why a step's error type is the handler's own, and why no handler can swallow such a fault.
+pub(super) async fn or_halt<T>(
+    attempt: &Attempt,
+    name: &str,
+    step: impl Future<Output = Result<T, Cause>>,
+) -> T {
+    match step.await {
+        Ok(result) => result,
+        Err(cause) => {
+            attempt.halt(Halt { step: name.to_owned(), cause });
+            pending().await
+        }
+    }
+}
+
+pub(super) async fn start<'a, T: DeserializeOwned>(
+    attempt: &'a Attempt,
+    name: &'a str,
+    kind: Kind,
+) -> Result<Start<'a, T>, Cause> {
+    if attempt.mode() != Mode::Resumable {
+        return Err(Cause::NotResumable);
+    }
+    if INSIDE.get() == Some(attempt.attempt_id()) {
+        return Err(Cause::Nested);
+    }
+    if !attempt.visits().reached.insert(name.to_owned()) {
+        return Err(Cause::NameUsedTwice);
+    }
+    let settings = &attempt.hold().context().settings;
+    // Nothing tells a sequential handler from one whose other branch is slow, but for time.
+    let (patience, mut waited) = (settings.lease / 30, Duration::ZERO);
+    loop {
+        let Some((plan, others_run)) = next_plan(attempt, name, kind) else {
+            return pending().await;
+        };
+        match plan {
+            Plan::Recall(value) => {
+                let value = serde_json::from_slice(&value);
+                return value
+                    .map(Start::Finished)
+                    .map_err(|_| Cause::Undecodable(type_name::<T>()));
+            }
+            Plan::LookUp(position) => {
+                return Ok(Start::LookUp(Running::new(attempt, name, kind), position));
+            }
+            Plan::Run => return Ok(Start::Run(Running::new(attempt, name, kind))),
+            Plan::Halt(cause) => return Err(cause),
+            Plan::WaitFor(missed) if waited >= patience => return Err(Cause::Missed(missed)),
+            Plan::WaitFor(_) => {
+                let pause = (waited / 2).max(Duration::from_millis(1));
+                sleep(pause).await;
+                waited = if others_run { Duration::ZERO } else { waited + pause };
+            }
+        }
+    }
+}
+
+/// The plan, and whether other steps are running. `None` if the attempt has been halted or has ended.
+fn next_plan(attempt: &Attempt, name: &str, kind: Kind) -> Option<(Plan, bool)> {
+    let (visits, hold) = (attempt.visits(), attempt.hold());
+    if visits.halt.is_some() || !attempt.is_running() {
+        return None;
+    }
+    let limits = hold.context().settings.journal_limits;
+    let plan = hold.inspect(|data| Some(plan(data.own_journal()?, &visits, limits, name, kind)))?;
+    Some((plan, visits.running > 0))
+}
+
+impl<'a> Running<'a> {
+    fn new(attempt: &'a Attempt, name: &'a str, kind: Kind) -> Self {
+        attempt.visits().running += 1;
+        Self { attempt, name, kind }
+    }
+
+    /// Enters the step in the journal, and gives its position when it may have its effect.
+    ///
+    /// By then the values of earlier steps are in the store, since this step may depend on them. So is
+    /// the intent of a step that must not be repeated.
+    pub(super) async fn enter(&self) -> usize {
+        let hold = self.attempt.hold();
+        let Some(position) = hold.edit(|data| data.enter_step(self.name, self.kind, unix_millis()))
+        else {
+            return pending().await;
+        };
+        let mut intent = None;
+        if let Kind::Once { .. } = self.kind {
+            self.record(position, Progress::Begun { stopped_at: None });
+            intent = Some(Intent(self, position));
+        }
+        hold.until_saved().await;
+        std::mem::forget(intent);
+        if self.kind == Kind::Repeatable {
+            hold.edit(|data| data.set_progress(position, Progress::Begun { stopped_at: None }));
+        }
+        position
+    }
+
+    pub(super) fn record(&self, position: usize, progress: Progress) {
+        self.attempt.hold().edit_and_save(|data| data.set_progress(position, progress));
+    }
+
+    /// Polls the application's closure, while the attempt holds its key.
+    ///
+    /// The hold sees to that for the handler as a whole, but a handler may have spawned this step.
+    pub(super) async fn poll<T>(&self, future: impl Future<Output = T>) -> T {
+        struct Restore(Option<AttemptId>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                INSIDE.set(self.0);
+            }
+        }
+
+        let mut future = pin!(future);
+        poll_fn(|cx| {
+            if !self.attempt.is_running() || self.attempt.hold().has_lapsed() {
+                return std::task::Poll::Pending;
+            }
+            let _restore = Restore(INSIDE.replace(Some(self.attempt.attempt_id())));
+            future.as_mut().poll(cx)
+        })
+        .await
+    }
+
+    pub(super) fn encode(&self, value: &impl Serialize) -> Result<Bytes, Unstorable> {
+        let hold = self.attempt.hold();
+        let limit = hold.context().settings.journal_limits.bytes;
+        let json = serde_json::to_vec(value).map_err(|_| Unstorable::NotJson)?;
+        let used = hold.inspect(|data| data.journal.as_ref().map_or(0, |journal| journal.size()));
+        if used + json.len() > limit { Err(Unstorable::TooLarge(limit)) } else { Ok(json.into()) }
+    }
+
+    /// Records that the step has had its effect, even if its value cannot be stored.
+    pub(super) fn finish<T: Serialize>(&self, position: usize, value: T) -> Result<T, Cause> {
+        let json = self.encode(&value);
+        let stored = json.as_ref().ok().cloned();
+        self.attempt.hold().edit_and_save(|data| data.finish_step(position, stored, unix_millis()));
+        json.map(|_| value).map_err(Cause::ValueLost)
+    }
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        self.attempt.visits().running -= 1;
+    }
+}
+
+/// Takes back the intent of a step that is dropped before it has sent anything.
+struct Intent<'a>(&'a Running<'a>, usize);
+
+impl Drop for Intent<'_> {
+    fn drop(&mut self) {
+        self.0.record(self.1, Progress::NotApplied);
+    }
+}

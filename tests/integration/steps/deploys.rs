@@ -1,0 +1,69 @@
+//! A deploy changes the steps of an operation that is half done.
+
+use super::*;
+
+type Declare = fn(&Steps) -> &Steps;
+
+/// Runs the steps `a` and `b` and fails, and then retries with the steps `after` the deploy.
+async fn deploy(after: &'static [&'static str], declare: Declare) -> (Answer, Calls) {
+    let (layer, calls) = (resumable(), Calls::default());
+    let version = |names: &'static [&'static str], declare: Declare, fails| {
+        app(&layer, &calls, move |_, steps, calls| async move {
+            declare(&steps);
+            for name in names {
+                once(&steps, &calls, name).await?;
+            }
+            fail_if(fails)
+        })
+    };
+    version(&["a", "b"], |steps| steps, true).send(keyed("k")).await;
+    (version(after, declare, false).send(keyed("k")).await, calls)
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_undeclared_change_stops_before_any_new_step_and_names_the_one_it_missed() {
+    for (after, new, missed) in
+        [(&["a", "b2", "c"][..], "b2", "b"), (&["b", "c"], "c", "a"), (&["a", "x", "b"], "x", "b")]
+    {
+        let (answer, calls) = deploy(after, |steps| steps).await;
+        assert_names(&answer, "500 INTERRUPTED", new, &format!("ran the step {missed:?}"));
+        assert_eq!(calls.names(), "a b");
+    }
+}
+
+#[tokio::test]
+async fn a_declared_change_or_an_appended_step_goes_on_and_repeats_nothing() {
+    let changes: [(&[&str], Declare, &str); 4] = [
+        (&["a", "b2", "c"], |steps| steps.renamed("b", "b2"), "a b c"),
+        (&["b", "c"], |steps| steps.dropped("a"), "a b c"),
+        (&["a", "x", "b"], |steps| steps.inserted("x"), "a b x"),
+        (&["a", "b", "c"], |steps| steps, "a b c"),
+    ];
+    for (after, declare, expected) in changes {
+        let (answer, calls) = deploy(after, declare).await;
+        assert_eq!((answer.gist().as_str(), calls.names().as_str()), ("200 ran", expected));
+    }
+}
+
+#[tokio::test]
+async fn a_value_that_no_longer_decodes_stops_the_attempt_and_is_not_shown() {
+    let (logs, layer, calls) = (Logs::capture(), resumable(), Calls::default());
+    let before = app(&layer, &calls, async |run, steps, _| {
+        steps
+            .repeatable("card", async |_| Outcome::Ok("4242".to_owned()))
+            .await
+            .and(fail_if(run == 1))
+    });
+    let after =
+        app(&layer, &calls, async |_, steps, calls| once(&steps, &calls, "card").await.map(drop));
+    before.send(keyed("k")).await;
+    let answer = after.send(keyed("k")).await;
+    assert_names(&answer, "500 INTERRUPTED", "card", "does not decode as `usize`");
+    assert!(
+        !answer.message().contains("4242")
+            && logs.lines_with(&["\\\"4242"]).is_empty()
+            && logs.lines_with(&["\"4242"]).is_empty()
+    );
+    // Rolling the deploy back finishes the operation.
+    assert_eq!((before.gist(keyed("k")).await.as_str(), calls.names().as_str()), ("200 ran", ""));
+}
