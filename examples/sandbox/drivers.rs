@@ -1,19 +1,23 @@
 //! The PostgreSQL store on each driver, and a payment's row in that driver's own style.
 
-use std::{any::Any, sync::Arc};
+use std::sync::Arc;
 
-use sqlx::{PgConnection, PgPool};
+use sqlx::{AssertSqlSafe, PgConnection, PgPool};
 use tower_idempotency::{Attempt, PostgresStore, store::TransactionalStore};
 
-use crate::{DriverFlag, Result, ledger::Line};
-
-const INSERT: &str = "INSERT INTO sandbox_payments (id, tenant, key) VALUES ($1, $2, $3)";
+use crate::{
+    Result,
+    flags::DriverFlag,
+    ledger::Line,
+    orders::Order,
+    table::{CREATE, INSERT, Inserts, order_step},
+};
 
 #[derive(Clone)]
 pub(crate) struct Database {
     pub(crate) store: Arc<dyn TransactionalStore>,
     driver: DriverFlag,
-    /// For what needs no transaction of the store's: the table, and payments without a key.
+    /// For payments without a key, which have no transaction of the store's.
     pool: PgPool,
 }
 
@@ -22,6 +26,7 @@ pub(crate) struct Database {
 pub(crate) enum Within<'a> {
     Nothing,
     Attempt(&'a Attempt),
+    StepOf(&'a Order),
 }
 
 impl Database {
@@ -45,16 +50,10 @@ impl Database {
             #[allow(unreachable_patterns)]
             _ => return Err("--driver: that driver's cargo feature is off".into()),
         };
-        Ok(Self { store, driver, pool })
-    }
-
-    /// The key has no unique constraint, so only the layer keeps a payment from being doubled.
-    pub(crate) async fn create_table(&self) -> Result<()> {
         // The lock lets several servers start at once.
-        let script = "SELECT pg_advisory_xact_lock(1); CREATE TABLE IF NOT EXISTS sandbox_payments \
-            (id text PRIMARY KEY, tenant text NOT NULL, key text)";
-        sqlx::raw_sql(script).execute(&self.pool).await?;
-        Ok(())
+        let create = AssertSqlSafe(format!("SELECT pg_advisory_xact_lock(1); {CREATE}"));
+        sqlx::raw_sql(create).execute(&pool).await?;
+        Ok(Self { store, driver, pool })
     }
 
     /// Inserts a row of `sandbox_payments`, through the driver that lends the transaction.
@@ -74,13 +73,9 @@ impl Database {
         match within {
             Within::Nothing => self.pool.acquire().await?.insert(line).await,
             Within::Attempt(attempt) => attempt.shared_transaction::<C>()?.insert(line).await,
+            Within::StepOf(order) => order_step::<C>(order, line).await,
         }
     }
-}
-
-/// What a driver lends.
-trait Inserts: Any + Send {
-    fn insert(&mut self, line: &Line) -> impl Future<Output = Result<()>> + Send;
 }
 
 impl Inserts for PgConnection {

@@ -10,11 +10,37 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 pub(crate) struct Line {
     pub(crate) id: String,
     pub(crate) tenant: String,
     pub(crate) key: Option<String>,
+}
+
+/// The line of one call of an order's step.
+#[derive(Serialize)]
+pub(crate) struct StepLine<'a> {
+    #[serde(flatten)]
+    pub(crate) line: &'a Line,
+    pub(crate) step: &'a str,
+    /// The step's key.
+    pub(crate) r#ref: &'a str,
+}
+
+/// What look-ups read of either kind of line.
+#[derive(Deserialize)]
+struct AnyLine {
+    id: String,
+    tenant: String,
+    key: Option<String>,
+    r#ref: Option<String>,
+}
+
+/// What a line is found by.
+#[derive(PartialEq, Eq, Hash)]
+enum Label {
+    Payment { tenant: String, key: Option<String> },
+    Step(String),
 }
 
 pub(crate) struct Ledger {
@@ -28,7 +54,7 @@ struct Index {
     reader: BufReader<File>,
     /// A line that another process is still writing.
     unfinished: Vec<u8>,
-    ids: HashMap<(String, Option<String>), String>,
+    ids: HashMap<Label, String>,
 }
 
 impl Ledger {
@@ -48,13 +74,22 @@ impl Ledger {
 
     /// One write, made on the handler's own thread: handed to another, it could land after the
     /// handler had been stopped.
-    pub(crate) fn append(&self, line: &Line) -> io::Result<()> {
+    pub(crate) fn append(&self, line: &impl Serialize) -> io::Result<()> {
         let Some(mut file) = self.file.as_ref() else { return Ok(()) };
         file.write_all((serde_json::to_string(line)? + "\n").as_bytes())
     }
 
-    /// The id of the latest effect of a key.
+    /// The id of the latest payment of a key.
     pub(crate) fn find(&self, tenant: &str, key: &str) -> io::Result<Option<String>> {
+        self.latest(&Label::Payment { tenant: tenant.to_owned(), key: Some(key.to_owned()) })
+    }
+
+    /// The id of the latest call of the step that has this key.
+    pub(crate) fn find_step(&self, key: &str) -> io::Result<Option<String>> {
+        self.latest(&Label::Step(key.to_owned()))
+    }
+
+    fn latest(&self, label: &Label) -> io::Result<Option<String>> {
         let mut index = self.index.lock().map_err(|_| io::Error::other("a look-up panicked"))?;
         let index = index.as_mut().ok_or_else(|| io::Error::other("there is no ledger"))?;
         loop {
@@ -65,10 +100,10 @@ impl Ledger {
                 break;
             }
             // A line that cannot be read may be the one we look for, so it fails every look-up.
-            let Line { id, tenant, key } = serde_json::from_slice(&index.unfinished)?;
-            index.ids.insert((tenant, key), id);
+            let AnyLine { id, tenant, key, r#ref } = serde_json::from_slice(&index.unfinished)?;
+            index.ids.insert(r#ref.map_or(Label::Payment { tenant, key }, Label::Step), id);
             index.unfinished.clear();
         }
-        Ok(index.ids.get(&(tenant.to_owned(), Some(key.to_owned()))).cloned())
+        Ok(index.ids.get(label).cloned())
     }
 }

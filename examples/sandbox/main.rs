@@ -2,103 +2,35 @@
 
 #[cfg(feature = "postgres")]
 mod drivers;
+mod flags;
 mod ledger;
+mod orders;
 mod pauses;
 mod payments;
+mod step_switches;
 #[path = "../support/mod.rs"]
 mod support;
 mod switches;
+mod table;
 
-use std::{error::Error, num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
+use std::{error::Error, time::Duration};
 
 use axum::{Router, extract::Request, middleware::map_request, serve::ListenerExt};
-use clap::{Parser, ValueEnum};
+use clap::Parser;
 use http::HeaderValue;
-use tower_idempotency::{Dialect, IdempotencyLayer, MemoryStore, Scope, Store};
+use tower_idempotency::{IdempotencyLayer, KeepRequests, MemoryStore, Scope, Store};
 
-use crate::{ledger::Ledger, payments::Payments};
+use crate::{
+    flags::{Flags, configure},
+    ledger::Ledger,
+    orders::Orders,
+    payments::Payments,
+    table::Table,
+};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
 const TENANT: &str = "x-tenant-id";
-
-/// A payments server on which every verdict can be provoked with curl.
-#[derive(Parser)]
-#[command(args_override_self = true)]
-struct Flags {
-    /// The address to listen on [default: a free loopback port]
-    #[arg(long, value_name = "ADDR")]
-    listen: Option<String>,
-    /// memory, redis://…, postgres://… or sqlite://PATH
-    #[arg(long, value_name = "URL", default_value = "memory")]
-    store: String,
-    /// Takes the redis:// store for a Sentinel, and uses the primary of this name
-    #[arg(long, value_name = "NAME")]
-    redis_sentinel: Option<String>,
-    /// How many Redis replicas must have a claim before its handler runs
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    redis_replicas: usize,
-    /// The driver of a postgres:// store [default: sqlx]
-    #[arg(long, value_enum, ignore_case = true)]
-    driver: Option<DriverFlag>,
-    /// The file that each effect appends a line to
-    #[arg(long, value_name = "FILE")]
-    ledger: Option<PathBuf>,
-    /// How long a key stays in flight after its owner was last heard from
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    lease_ms: Option<u64>,
-    /// How long a settled record is kept
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    retention_ms: Option<u64>,
-    /// How long a duplicate waits for the in-flight result
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    wait_ms: u64,
-    /// How long one store call may take
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    store_timeout_ms: Option<u64>,
-    /// How long a request's body may take to arrive
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
-    read_timeout_ms: Option<u64>,
-    /// How many operations may run or wait at once
-    #[arg(long, value_name = "N")]
-    max_operations: Option<NonZeroUsize>,
-    /// How many bytes of requests and responses may be in memory at once
-    #[arg(long, value_name = "N")]
-    max_buffered_bytes: Option<NonZeroUsize>,
-    /// The statuses and bodies of rejections
-    #[arg(long, value_enum, ignore_case = true, default_value = "default")]
-    dialect: DialectFlag,
-    /// Refuses a POST without a key
-    #[arg(long)]
-    require_key: bool,
-    /// Settles unknown outcomes by looking them up in the ledger
-    #[arg(long)]
-    reconcile: bool,
-    /// Makes the effect a row in the record's own transaction (PostgreSQL only)
-    #[arg(long)]
-    transactional: bool,
-    /// Mounts the operator routes under /admin, behind this bearer token
-    #[arg(long, value_name = "T")]
-    admin_token: Option<String>,
-}
-
-#[derive(Clone, Copy, Default, ValueEnum)]
-enum DriverFlag {
-    #[default]
-    Sqlx,
-    Deadpool,
-    Diesel,
-    SeaOrm,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum DialectFlag {
-    Default,
-    Ietf,
-    Stripe,
-    #[value(alias = "acp")]
-    AgenticCommerce,
-}
 
 #[tokio::main]
 async fn main() -> std::process::ExitCode {
@@ -122,30 +54,30 @@ async fn open_store(flags: &Flags) -> Result<()> {
     }
     let payments = Payments::new(Ledger::open(flags.ledger.as_deref(), flags.reconcile)?);
     match scheme {
-        "memory" => serve(flags, payments, layer_on(MemoryStore::new())).await,
+        "memory" => serve(flags, payments, Table::None, layer_on(MemoryStore::new())).await,
         #[cfg(feature = "redis")]
         "redis" => {
             let store = tower_idempotency::RedisStore::connect_with(redis_options(flags)?).await?;
-            serve(flags, payments, layer_on(store)).await
+            serve(flags, payments, Table::None, layer_on(store)).await
         }
         #[cfg(feature = "postgres")]
         "postgres" | "postgresql" => {
             let driver = flags.driver.unwrap_or_default();
             let database = drivers::Database::connect(&flags.store, driver).await?;
-            let layer = layer_on(database.store.clone());
+            let (layer, table) =
+                (layer_on(database.store.clone()), Table::Postgres(database.clone()));
             if !flags.transactional {
-                return serve(flags, payments, layer).await;
+                return serve(flags, payments, table, layer).await;
             }
-            database.create_table().await?;
-            serve(flags, Payments { database: Some(database), ..payments }, layer.transactional())
-                .await
+            let payments = Payments { database: Some(database), ..payments };
+            serve(flags, payments, table, layer.transactional()).await
         }
         #[cfg(feature = "sqlite")]
         "sqlite" => {
             let path =
                 flags.store.strip_prefix("sqlite://").ok_or("--store: sqlite:// needs a path")?;
-            serve(flags, payments, layer_on(tower_idempotency::SqliteStore::open(path).await?))
-                .await
+            let store = tower_idempotency::SqliteStore::open(path).await?;
+            serve(flags, payments, Table::beside(&store).await?, layer_on(store)).await
         }
         _ => Err(format!("--store: {scheme:?} is unknown, or its cargo feature is off").into()),
     }
@@ -171,18 +103,24 @@ fn layer_on<S: Store>(store: S) -> IdempotencyLayer<S> {
 async fn serve<S: Store>(
     flags: &Flags,
     payments: Payments,
+    table: Table,
     layer: IdempotencyLayer<S>,
 ) -> Result<()> {
     let layer = configure(flags, layer, &payments.ledger);
     if flags.reconcile {
         tokio::spawn(layer.engine().sweep(Duration::from_secs(1)));
     }
+    let (ledger, pauses) = (payments.ledger.clone(), payments.pauses.clone());
+    let orders = Orders { ledger, pauses, table, has_look_up: flags.reconcile };
     let mut app = payments
         .pauses
         .routes(layer.engine().clone())
-        .nest("/v1", payments.clone().routes(&["/charges", "/refunds"]).layer(layer.clone()))
-        .nest("/v2", payments.routes(&["/charges"]).layer(layer.clone()))
-        .layer(map_request(default_tenant));
+        .merge(order_routes(flags, orders, &layer))
+        .nest("/v1", payments.clone().routes(&["/charges", "/refunds"]).layer(layer.clone()));
+    if !flags.resumable_v2 {
+        app = app.nest("/v2", payments.routes(&["/charges"]).layer(layer.clone()));
+    }
+    app = app.layer(map_request(default_tenant));
     if let Some(token) = &flags.admin_token {
         app = app.nest("/admin", admin(&layer, token)?);
     }
@@ -194,42 +132,20 @@ async fn serve<S: Store>(
     Ok(())
 }
 
-fn configure<S: Store>(
-    flags: &Flags,
-    mut layer: IdempotencyLayer<S>,
-    ledger: &Arc<Ledger>,
-) -> IdempotencyLayer<S> {
-    if let Some(lease) = flags.lease_ms {
-        layer = layer.lease(Duration::from_millis(lease));
+/// The resumable routes, whose finisher is spawned here.
+fn order_routes<S: Store>(flags: &Flags, orders: Orders, layer: &IdempotencyLayer<S>) -> Router {
+    let mut routes = Router::new().route("/v1/orders", orders.clone().route());
+    if flags.resumable_v2 {
+        routes = routes.route("/v2/charges", orders.route());
     }
-    if let Some(retention) = flags.retention_ms {
-        layer = layer.retention(Duration::from_millis(retention));
+    let layer = layer.clone().resumable();
+    if !flags.finish {
+        return routes.route_layer(layer);
     }
-    if let Some(timeout) = flags.store_timeout_ms {
-        layer = layer.store_timeout(Duration::from_millis(timeout));
-    }
-    if let Some(timeout) = flags.read_timeout_ms {
-        layer = layer.read_timeout(Duration::from_millis(timeout));
-    }
-    if let Some(bytes) = flags.max_buffered_bytes {
-        layer = layer.max_buffered_bytes(bytes.get());
-    }
-    if let Some(operations) = flags.max_operations {
-        layer = layer.max_operations(operations.get());
-    }
-    if flags.require_key {
-        layer = layer.require_key();
-    }
-    if flags.reconcile {
-        // The effect is one local write, which cannot land after its process has stopped.
-        layer = layer.reconciler("ledger", Duration::ZERO, payments::LedgerLookup(ledger.clone()));
-    }
-    layer.wait(Duration::from_millis(flags.wait_ms)).dialect(match flags.dialect {
-        DialectFlag::Default => Dialect::Default,
-        DialectFlag::Ietf => Dialect::Ietf,
-        DialectFlag::Stripe => Dialect::Stripe,
-        DialectFlag::AgenticCommerce => Dialect::AgenticCommerce,
-    })
+    let layer = layer.keep_requests(KeepRequests::new());
+    let routes = routes.route_layer(layer.clone());
+    tokio::spawn(layer.finisher(routes.clone(), Duration::from_secs(1)));
+    routes
 }
 
 async fn default_tenant(mut request: Request) -> Request {

@@ -1,0 +1,130 @@
+//! The command line, and the layer's settings that it gives.
+
+use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
+
+use clap::{Parser, ValueEnum};
+use tower_idempotency::{Dialect, IdempotencyLayer, Store};
+
+use crate::{ledger::Ledger, payments::LedgerLookup};
+
+/// A payments server on which every verdict can be provoked with curl.
+#[derive(Parser)]
+#[command(args_override_self = true)]
+pub(crate) struct Flags {
+    /// The address to listen on [default: a free loopback port]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// memory, redis://…, postgres://… or sqlite://PATH
+    #[arg(long, value_name = "URL", default_value = "memory")]
+    pub(crate) store: String,
+    /// Takes the redis:// store for a Sentinel, and uses the primary of this name
+    #[arg(long, value_name = "NAME")]
+    pub(crate) redis_sentinel: Option<String>,
+    /// How many Redis replicas must have a claim before its handler runs
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub(crate) redis_replicas: usize,
+    /// The driver of a postgres:// store [default: sqlx]
+    #[arg(long, value_enum, ignore_case = true)]
+    pub(crate) driver: Option<DriverFlag>,
+    /// The file that each effect appends a line to
+    #[arg(long, value_name = "FILE")]
+    pub(crate) ledger: Option<PathBuf>,
+    /// How long a key stays in flight after its owner was last heard from
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    lease_ms: Option<u64>,
+    /// How long a settled record is kept
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    retention_ms: Option<u64>,
+    /// How long a duplicate waits for the in-flight result
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    wait_ms: u64,
+    /// How long one store call may take
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    store_timeout_ms: Option<u64>,
+    /// How long a request's body may take to arrive
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    read_timeout_ms: Option<u64>,
+    /// How many operations may run or wait at once
+    #[arg(long, value_name = "N")]
+    max_operations: Option<NonZeroUsize>,
+    /// How many bytes of requests and responses may be in memory at once
+    #[arg(long, value_name = "N")]
+    max_buffered_bytes: Option<NonZeroUsize>,
+    /// The statuses and bodies of rejections
+    #[arg(long, value_enum, ignore_case = true, default_value = "default")]
+    dialect: DialectFlag,
+    /// Refuses a POST without a key
+    #[arg(long)]
+    require_key: bool,
+    /// Settles unknown outcomes by looking them up in the ledger
+    #[arg(long)]
+    pub(crate) reconcile: bool,
+    /// Keeps each order's request, and finishes interrupted orders without their clients
+    #[arg(long)]
+    pub(crate) finish: bool,
+    /// Serves orders at /v2/charges too, as after a deploy that made that route resumable
+    #[arg(long)]
+    pub(crate) resumable_v2: bool,
+    /// Makes the effect a row in the record's own transaction (PostgreSQL only)
+    #[arg(long)]
+    pub(crate) transactional: bool,
+    /// Mounts the operator routes under /admin, behind this bearer token
+    #[arg(long, value_name = "T")]
+    pub(crate) admin_token: Option<String>,
+}
+
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub(crate) enum DriverFlag {
+    #[default]
+    Sqlx,
+    Deadpool,
+    Diesel,
+    SeaOrm,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DialectFlag {
+    Default,
+    Ietf,
+    Stripe,
+    #[value(alias = "acp")]
+    AgenticCommerce,
+}
+
+pub(crate) fn configure<S: Store>(
+    flags: &Flags,
+    mut layer: IdempotencyLayer<S>,
+    ledger: &Arc<Ledger>,
+) -> IdempotencyLayer<S> {
+    if let Some(lease) = flags.lease_ms {
+        layer = layer.lease(Duration::from_millis(lease));
+    }
+    if let Some(retention) = flags.retention_ms {
+        layer = layer.retention(Duration::from_millis(retention));
+    }
+    if let Some(timeout) = flags.store_timeout_ms {
+        layer = layer.store_timeout(Duration::from_millis(timeout));
+    }
+    if let Some(timeout) = flags.read_timeout_ms {
+        layer = layer.read_timeout(Duration::from_millis(timeout));
+    }
+    if let Some(bytes) = flags.max_buffered_bytes {
+        layer = layer.max_buffered_bytes(bytes.get());
+    }
+    if let Some(operations) = flags.max_operations {
+        layer = layer.max_operations(operations.get());
+    }
+    if flags.require_key {
+        layer = layer.require_key();
+    }
+    if flags.reconcile {
+        // The effect is one local write, which cannot land after its process has stopped.
+        layer = layer.reconciler("ledger", Duration::ZERO, LedgerLookup(ledger.clone()));
+    }
+    layer.wait(Duration::from_millis(flags.wait_ms)).dialect(match flags.dialect {
+        DialectFlag::Default => Dialect::Default,
+        DialectFlag::Ietf => Dialect::Ietf,
+        DialectFlag::Stripe => Dialect::Stripe,
+        DialectFlag::AgenticCommerce => Dialect::AgenticCommerce,
+    })
+}
