@@ -42,6 +42,7 @@
 //! | `redis`, `postgres`, `sqlite` | That store; `postgres` also brings the transactional mode |
 //! | `deadpool-postgres-0-15`, `diesel-async-0-10`, `sea-orm-2` | The PostgreSQL store and its transactions on that driver; `postgres-core` is for another |
 //! | `grpc` | Fingerprints, keys and streams from protobuf descriptors. Plain gRPC needs no feature |
+//! | `sealing` | Encrypted records and keyed fingerprints |
 //! | `admin` | The operator API as axum routes |
 //! | `client` | A client layer that retries with one key |
 //! | `reqwest-0-13` | That layer as a middleware for reqwest |
@@ -63,6 +64,7 @@ mod key;
 pub mod layer;
 mod quota;
 mod rejection;
+mod sealing;
 pub mod store;
 #[cfg(feature = "postgres")]
 mod transactional;
@@ -72,6 +74,8 @@ mod wire;
 /// For implementing [`Store`] and [`Reconciler`].
 pub use async_trait::async_trait;
 
+#[cfg(feature = "sealing")]
+pub use self::sealing::{InvalidKeyRing, KeyRing};
 #[cfg(feature = "postgres")]
 pub use self::store::PostgresStore;
 #[cfg(feature = "redis")]

@@ -1,4 +1,4 @@
-//! The body of `POST /resolve`.
+//! The body of `POST /resolve` and `POST /resolve-all`.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,8 @@ use crate::{Reply, Resolution, store::Version};
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Body {
-    version: String,
+    version: Option<String>,
+    step: Option<String>,
     effect: Finding,
     resource_id: Option<String>,
     status: Option<u16>,
@@ -23,6 +24,12 @@ struct Body {
     grpc_message: Option<String>,
     #[serde(default, deserialize_with = "null_is_a_value")]
     value: Option<Box<RawValue>>,
+}
+
+/// What within one record a resolution is about.
+pub(super) struct Target {
+    pub(super) version: Option<String>,
+    pub(super) step: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -42,17 +49,17 @@ pub(super) fn parse_version(text: &str) -> Result<Version, Failure> {
         .map_err(|_| Failure::invalid("version must be the one that the record shows"))
 }
 
-pub(super) fn parse(json: &[u8]) -> Result<(Version, Resolution), Failure> {
+pub(super) fn parse(json: &[u8]) -> Result<(Target, Resolution), Failure> {
     let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
     let body: Body = serde_json::from_slice(json)
         .map_err(|error| Failure::invalid(format!("the resolution is malformed: {error}")))?;
-    let version = parse_version(&body.version)?;
+    let target = Target { version: body.version, step: body.step };
     let has_http_parts = body.headers.is_some() || body.body.is_some();
     let reply = match (body.effect, body.status, body.grpc_message, body.value) {
         (Finding::NotApplied, None, None, None)
             if !has_http_parts && body.resource_id.is_none() =>
         {
-            return Ok((version, Resolution::NotApplied));
+            return Ok((target, Resolution::NotApplied));
         }
         (Finding::NotApplied, ..) => {
             return Err(Failure::invalid("not_applied takes only a version, and no response"));
@@ -72,7 +79,7 @@ pub(super) fn parse(json: &[u8]) -> Result<(Version, Resolution), Failure> {
         }
     };
     let reply = body.resource_id.into_iter().fold(reply, Reply::resource_id);
-    Ok((version, Resolution::Applied(reply)))
+    Ok((target, Resolution::Applied(reply)))
 }
 
 fn http_reply(

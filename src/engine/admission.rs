@@ -12,6 +12,7 @@ use tracing::Span;
 use super::{
     attempt::{Attempt, Origin},
     buffers::Buffer,
+    conflict,
     context::Context,
     execution::Execution,
     first_calls::{Leader, Role},
@@ -212,6 +213,9 @@ impl Operation<'_> {
             return Err(rejections::brake(decision));
         };
         Err(match (decision.reason(), &record.data.phase) {
+            (Reason::Committed, _) if record.is_redacted() => {
+                rejections::not_stored(&record, "it has been erased")
+            }
             (Reason::Committed, Phase::Committed(reply)) => {
                 let (mut reply, protocol) = (reply.clone(), record.protocol());
                 if protocol == self.request.protocol {
@@ -224,10 +228,15 @@ impl Operation<'_> {
                 }
                 rejections::not_stored(&record, format_args!("it is {protocol}"))
             }
-            (Reason::KeyReused, _) => {
-                rejections::key_reused(self.request.fingerprint, &record, self.fingerprinter)
+            (Reason::KeyReused | Reason::FingerprintChanged, _)
+                if record.data.request.is_hidden_from(self.request.extras().caller) =>
+            {
+                conflict::bound_to_another_caller()
             }
-            (Reason::FingerprintChanged, _) => rejections::fingerprint_changed(&record),
+            (Reason::KeyReused, _) => {
+                conflict::key_reused(context, &self.request, &record, self.fingerprinter)
+            }
+            (Reason::FingerprintChanged, _) => conflict::fingerprint_changed(&record),
             (Reason::EffectUnconfirmed | Reason::LeaseLapsed, _) => {
                 if let Some(step) = record.data.blocking_step() {
                     return Err(rejections::blocked_at(step));

@@ -12,7 +12,7 @@ use super::{
     halt::{Cause, Halt},
     hold::{Hold, WriteError},
     outcome::{Effect, Ending, Exit, Marks, Mode, Outcome, Stop, judge},
-    record::{Step, derived_key, stable_key},
+    record::{CallerDigest, Step, derived_key, stable_key},
     rejections,
     step_plan::Visits,
     telemetry,
@@ -187,6 +187,11 @@ impl Attempt {
     /// This attempt, and then those further out.
     pub(crate) fn with_outer_ones(&self) -> impl Iterator<Item = &Self> {
         iter::successors(Some(self), |attempt| attempt.outer())
+    }
+
+    /// The caller that the key is bound to, if any.
+    pub(crate) fn caller(&self) -> Option<CallerDigest> {
+        self.0.hold.inspect(|data| data.request.extras().caller)
     }
 
     pub(crate) fn layer<T: Any>(&self) -> Option<&T> {

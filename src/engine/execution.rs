@@ -13,7 +13,6 @@ use super::{
     operations::Permit,
     outcome::{Effect, Ending, Exit, Outcome, Stop},
     record::Doubt,
-    records::Reading,
     rejections, telemetry,
     work::{Answer, Caller, Delivery, Finished, Work},
 };
@@ -53,7 +52,7 @@ impl Execution {
                 }
             }
             Ok(lost) => {
-                let reading = Reading::after(hold.id(), lost);
+                let reading = hold.context().records.reading_after(hold.id(), lost);
                 self.leader.share(&reading);
                 // The caller may claim again at once, and needs the permit for that.
                 drop(self.permit);

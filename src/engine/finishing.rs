@@ -75,7 +75,7 @@ impl<R: Resend> Finisher<R> {
         let mut pages = context.records.unsettled(&context.settings.namespace)?;
         while let Some(page) = pages.next().await? {
             for (id, entry) in page {
-                let Ok(Some(record)) = Record::decode(&id, entry) else { continue };
+                let Ok(Some(record)) = context.records.decode(&id, entry) else { continue };
                 let journal =
                     record.data.own_journal().filter(|_| record.state() == State::Interrupted);
                 let Some((tries, Some(request))) =
@@ -135,7 +135,7 @@ impl<R: Resend> Finisher<R> {
 async fn count_unclaimed_try(context: &Context, record: &Record) {
     let mut data = record.stopped_data();
     data.count_finisher_try();
-    let write = context.records.encode(&data, Version::fresh());
+    let write = context.records.encode(&record.id, &data, Version::fresh());
     // If this fails, the try is made once more.
     let _ = context.records.put(&record.id, Some(record.version()), &write).await;
 }

@@ -5,8 +5,10 @@
 
 mod admission;
 mod attempt;
+mod audit;
 mod budget;
 mod buffers;
+mod conflict;
 mod context;
 mod execution;
 mod finishing;
@@ -15,6 +17,7 @@ mod halt;
 pub(crate) mod hashing;
 mod health;
 mod hold;
+mod import;
 pub mod job;
 mod lending;
 mod operations;
@@ -49,7 +52,7 @@ pub(crate) use self::{
     buffers::Buffer,
     finishing::{Resend, Resumption},
     outcome::{Ending, Exit, Mode, Outcome},
-    record::{Protocol, Request},
+    record::{CallerDigest, Protocol, Request},
     records::Reading,
     rejections::{misconfigured, not_stored, unreadable},
     telemetry::{rejected, span},
@@ -135,6 +138,17 @@ impl Engine {
         job::run(&self.0, job, work).await
     }
 
+    /// Records a job that an earlier system has run, so that its next delivery gets `reply`, which is a
+    /// [`Reply::value`]. Gives `false`, and changes nothing, if the key already has a record.
+    ///
+    /// # Errors
+    ///
+    /// If the job could not be run as it is, or if the store fails. The call can be repeated.
+    pub async fn import(&self, job: Job, reply: Reply) -> Result<bool, Rejection> {
+        let request = job.request(None, self.0.settings.needs_outlines())?;
+        self.import_request(&job.id(&self.0)?, request, reply).await
+    }
+
     /// Looks for unknown records every `interval`, for ever. Spawn it, on one replica or on all.
     ///
     /// Each record that names this engine's reconciler is put to it once its quiet period is over,
@@ -216,6 +230,15 @@ impl Engine {
         finishing::Finisher::new(self.0.clone(), resend, interval, max_tries).run()
     }
 
+    pub(crate) async fn import_request(
+        &self,
+        id: &RecordId,
+        request: Request,
+        reply: Reply,
+    ) -> Result<bool, Rejection> {
+        import::import(&self.0, id, request, reply).await
+    }
+
     pub(crate) fn buffer(&self, scope: &str) -> Buffer {
         self.0.buffer(scope)
     }
@@ -227,6 +250,11 @@ impl Engine {
     /// Whether `attempt`'s record is in this engine's store.
     pub(crate) async fn has_record_of(&self, attempt: &Attempt) -> Result<bool, Rejection> {
         attempt.is_claimed_on(&self.0).await
+    }
+
+    /// Whether the record of `outer` shows what this engine's keys would hide.
+    pub(crate) fn hides_more_than(&self, outer: &Attempt) -> bool {
+        outer.hold().context().records.keys.protect_less_than(&self.0.records.keys)
     }
 
     /// A setting of this engine that safety depends on, and that the claim of `outer` does not honour.

@@ -5,8 +5,10 @@ use std::{fmt, sync::Arc, time::Duration};
 use async_trait::async_trait;
 
 use super::{
+    audit::Actor,
     record::{Change, Data, Protocol, Record},
     reply::Reply,
+    timing::unix_millis,
 };
 use crate::BoxError;
 
@@ -97,7 +99,7 @@ pub(super) struct WrongReply {
 
 impl Resolution {
     /// `record` as this resolution settles it; `None` if it does not.
-    pub(super) fn settle(self, record: &Record) -> Result<Option<Data>, WrongReply> {
+    pub(super) fn settle(self, record: &Record, by: Actor<'_>) -> Result<Option<Data>, WrongReply> {
         let mut data = record.stopped_data();
         match self {
             Self::StillUnknown => return Ok(None),
@@ -111,6 +113,28 @@ impl Resolution {
                 data.resource_id = reply.resource_id.or(data.resource_id);
             }
         }
+        data.settled_by = Some(by.to_string().into());
+        Ok(Some(data))
+    }
+
+    /// `record` as this resolution of its step at `position` leaves it; `None` if that changes nothing.
+    pub(super) fn settle_step(
+        self,
+        record: &Record,
+        position: usize,
+        by: Actor<'_>,
+    ) -> Result<Option<Data>, WrongReply> {
+        let value = match self {
+            Self::StillUnknown => return Ok(None),
+            Self::NotApplied => None,
+            Self::Applied(Reply { protocol: Protocol::Job, encoded, .. }) => Some(encoded),
+            Self::Applied(Reply { protocol: given, .. }) => {
+                return Err(WrongReply { needed: Protocol::Job, given });
+            }
+        };
+        let mut data = record.stopped_data();
+        data.settle_step(position, value, unix_millis());
+        data.settled_by = Some(by.to_string().into());
         Ok(Some(data))
     }
 }

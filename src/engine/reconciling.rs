@@ -5,10 +5,11 @@ use std::panic::AssertUnwindSafe;
 use futures_util::FutureExt;
 
 use super::{
+    audit::{Actor, Event, Impact},
     context::Context,
-    reconciler::Resolution,
+    reconciler::{NamedReconciler, Resolution},
     record::{Data, Phase, Record},
-    records::{Reading, Records},
+    records::Reading,
     rejections, telemetry,
     timing::within,
 };
@@ -17,6 +18,14 @@ use crate::{
     store::{Entry, StoreError, Version, Written},
 };
 
+/// What came of asking the reconciler.
+pub(super) enum Reconciled {
+    StillUnknown,
+    Settled(Entry),
+    /// Someone else has changed the record since it was examined.
+    Overtaken(Written),
+}
+
 /// What is under the id after the reconciler, if the record has one, has been asked about it.
 pub(super) async fn for_retry(context: &Context, reading: Reading) -> Result<Reading, Rejection> {
     let Some(record) = reading.record() else { return Ok(reading) };
@@ -24,53 +33,69 @@ pub(super) async fn for_retry(context: &Context, reading: Reading) -> Result<Rea
         return Ok(reading);
     }
     let _permit = context.permit(&record.id)?;
-    let Some(data) = ask(context, record).await else { return Ok(reading) };
-    match write(&context.records, record, &data).await.map_err(rejections::store_unavailable)? {
-        Ok(entry) => Reading::of(&record.id, Some(entry)),
-        Err(changed) => Reading::of(&record.id, changed),
+    match reconcile(context, record).await.map_err(rejections::store_unavailable)? {
+        Reconciled::StillUnknown => Ok(reading),
+        Reconciled::Settled(entry) => context.records.reading_of(&record.id, Some(entry)),
+        Reconciled::Overtaken(lost) => context.records.reading_after(&record.id, lost),
     }
 }
 
-/// `record` as its reconciler settles it; `None` if it stays unknown.
-pub(super) async fn ask(context: &Context, record: &Record) -> Option<Data> {
-    let named = context.settings.reconciler_for(record)?;
+/// Asks about `record`, and writes the answer if the record is still the one that was examined.
+pub(super) async fn reconcile(
+    context: &Context,
+    record: &Record,
+) -> Result<Reconciled, StoreError> {
+    let Some(named) = context.settings.reconciler_for(record) else {
+        return Ok(Reconciled::StillUnknown);
+    };
+    let (answer, settled) = ask(context, named, record).await;
+    telemetry::reconciled(answer);
+    let mut event = Event {
+        actor: Actor::Reconciler(&named.name),
+        reason: record.doubt().map(|doubt| doubt.as_str()),
+        action: answer,
+        namespace: &context.settings.namespace,
+        scope: Some(record.scope()),
+        key: Some(record.key()),
+        step: None,
+        impact: Impact::Unchanged,
+    };
+    let Some(data) = settled else { return Ok(Reconciled::StillUnknown) };
+    let write = context.records.encode(&record.id, &data, Version::fresh());
+    let written =
+        event.watch(context.records.put(&record.id, Some(record.version()), &write)).await?;
+    let now = record.entry.now();
+    Ok(match written {
+        Written::Applied => {
+            Reconciled::Settled(Entry::new(write.bytes().clone(), write.version(), now, now))
+        }
+        lost => Reconciled::Overtaken(lost),
+    })
+}
+
+/// The name of the reconciler's answer, and `record` as that settles it.
+async fn ask(
+    context: &Context,
+    named: &NamedReconciler,
+    record: &Record,
+) -> (&'static str, Option<Data>) {
     let asking =
         AssertUnwindSafe(Box::pin(async { named.reconciler.reconcile(record.clone()).await }));
     let answer = match within(context.settings.reconciler_timeout, asking.catch_unwind()).await {
         None => Err("it timed out".into()),
         Some(Err(_)) => Err("it panicked".into()),
         Some(Ok(Ok(Resolution::NotApplied))) if !named.quiet_left(record).is_zero() => Ok(None),
-        Some(Ok(answer)) => answer.and_then(|resolution| Ok(resolution.settle(record)?)),
+        Some(Ok(answer)) => answer
+            .and_then(|resolution| Ok(resolution.settle(record, Actor::Reconciler(&named.name))?)),
     };
-    telemetry::reconciled(match &answer {
-        Ok(Some(Data { phase: Phase::Failed, .. })) => "not_applied",
-        Ok(Some(_)) => "applied",
-        Ok(None) => "still_unknown",
-        Err(_) => "error",
-    });
-    answer.unwrap_or_else(|error| {
-        let (id, cause) = (&record.id, telemetry::causes(&*error));
-        tracing::error!(?id, reconciler = named.name, cause, "the reconciler failed");
-        None
-    })
-}
-
-/// Writes `data` if the record is still the one that was examined. Gives the new entry, or else
-/// what is there instead.
-pub(super) async fn write(
-    records: &Records,
-    examined: &Record,
-    data: &Data,
-) -> Result<Result<Entry, Option<Entry>>, StoreError> {
-    let write = records.encode(data, Version::fresh());
-    Ok(match records.put(&examined.id, Some(examined.version()), &write).await? {
-        Written::Applied => {
-            let applied = matches!(data.phase, Phase::Committed(_));
-            tracing::info!(id = ?examined.id, applied, "an unknown effect was settled");
-            let now = examined.entry.now();
-            Ok(Entry::new(write.bytes().clone(), write.version(), now, now))
+    match answer {
+        Ok(Some(data)) if data.phase == Phase::Failed => ("not_applied", Some(data)),
+        Ok(Some(data)) => ("applied", Some(data)),
+        Ok(None) => ("still_unknown", None),
+        Err(error) => {
+            let (id, cause) = (&record.id, telemetry::causes(&*error));
+            tracing::error!(?id, reconciler = named.name, cause, "the reconciler failed");
+            ("error", None)
         }
-        Written::Mismatch(entry) => Err(entry),
-        Written::Locked => Err(None),
-    })
+    }
 }

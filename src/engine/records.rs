@@ -13,10 +13,12 @@ use super::{
 };
 use crate::{
     rejection::Rejection,
+    sealing::Keys,
     store::{
         Entry, OpenTransaction, Page, Query, RecordId, Store, StoreError, TransactionError,
         Version, Write, Written,
     },
+    wire::Malformed,
 };
 
 /// What was last read under an id.
@@ -32,22 +34,6 @@ pub(crate) enum Reading {
 }
 
 impl Reading {
-    /// An unreadable record is an error, so that nothing runs under its key.
-    pub(super) fn of(id: &RecordId, entry: Option<Entry>) -> Result<Self, Rejection> {
-        let Some(entry) = entry else { return Ok(Self::Vacant(None)) };
-        let version = entry.version();
-        match Record::decode(id, entry) {
-            Ok(Some(record)) => Ok(Self::Found(Box::new(record))),
-            Ok(None) => Ok(Self::Vacant(Some(version))),
-            Err(cause) => Err(rejections::unreadable(id, cause)),
-        }
-    }
-
-    /// What stood in the way of a claim that was not applied.
-    pub(super) fn after(id: &RecordId, lost: Written) -> Result<Self, Rejection> {
-        if let Written::Mismatch(entry) = lost { Self::of(id, entry) } else { Ok(Self::Locked) }
-    }
-
     pub(super) fn record(&self) -> Option<&Record> {
         match self {
             Self::Found(record) => Some(record),
@@ -78,6 +64,7 @@ pub(super) struct Records {
     pub(super) timeout: Duration,
     pub(super) retention: Retention,
     pub(super) health: Arc<Health>,
+    pub(super) keys: Keys,
 }
 
 impl Records {
@@ -86,6 +73,7 @@ impl Records {
             retention: store.default_retention(),
             timeout: Duration::from_secs(5),
             health: Arc::default(),
+            keys: Keys::default(),
             store,
         }
     }
@@ -141,7 +129,36 @@ impl Records {
     }
 
     pub(super) async fn read(&self, id: &RecordId) -> Result<Reading, Rejection> {
-        Reading::of(id, self.entry(id).await.map_err(rejections::store_unavailable)?)
+        self.reading_of(id, self.entry(id).await.map_err(rejections::store_unavailable)?)
+    }
+
+    /// An unreadable record is an error, so that nothing runs under its key.
+    pub(super) fn reading_of(
+        &self,
+        id: &RecordId,
+        entry: Option<Entry>,
+    ) -> Result<Reading, Rejection> {
+        let Some(entry) = entry else { return Ok(Reading::Vacant(None)) };
+        let version = entry.version();
+        match self.decode(id, entry) {
+            Ok(Some(record)) => Ok(Reading::Found(Box::new(record))),
+            Ok(None) => Ok(Reading::Vacant(Some(version))),
+            Err(cause) => Err(rejections::unreadable(id, cause)),
+        }
+    }
+
+    /// What stood in the way of a write that was not applied.
+    pub(super) fn reading_after(&self, id: &RecordId, lost: Written) -> Result<Reading, Rejection> {
+        if let Written::Mismatch(entry) = lost {
+            self.reading_of(id, entry)
+        } else {
+            Ok(Reading::Locked)
+        }
+    }
+
+    /// Opens and reads an entry, or gives `None` for a tombstone.
+    pub(super) fn decode(&self, id: &RecordId, entry: Entry) -> Result<Option<Record>, Malformed> {
+        Record::decode(id, entry, &self.keys)
     }
 
     /// Writes over the `expected` version, or where there is no entry.
@@ -180,7 +197,11 @@ impl Records {
     pub(super) fn unsettled(&self, namespace: &str) -> Result<Pages<'_>, StoreError> {
         const PAGE: NonZeroUsize = NonZeroUsize::new(256).unwrap();
         let query = Query::new(namespace, None, PAGE).map_err(StoreError::unavailable)?;
-        Ok(Pages { records: self, query: Some(query.with_unsettled_only(true)) })
+        Ok(self.pages(query.with_unsettled_only(true)))
+    }
+
+    pub(super) fn pages(&self, query: Query) -> Pages<'_> {
+        Pages { records: self, query: Some(query) }
     }
 
     pub(super) async fn begin(&self) -> Result<Option<Box<dyn OpenTransaction>>, StoreError> {
@@ -198,14 +219,16 @@ impl Records {
         self.store.purge().await
     }
 
-    /// Encodes a record, with the life that its phase gives it.
-    pub(super) fn encode(&self, data: &Data, version: Version) -> Write {
+    /// Encodes and seals a record, with the life that its phase gives it.
+    pub(super) fn encode(&self, id: &RecordId, data: &Data, version: Version) -> Write {
         if data.is_free() {
-            self.tombstone(version)
-        } else if data.phase.is_unsettled() {
-            Write::unsettled(codec::encode(data), version)
+            return self.tombstone(version);
+        }
+        let bytes = self.keys.seal(id, codec::encode(data));
+        if data.phase.is_unsettled() {
+            Write::unsettled(bytes, version)
         } else {
-            Write::settled(codec::encode(data), version, data.retention.unwrap_or(self.retention))
+            Write::settled(bytes, version, data.retention.unwrap_or(self.retention))
         }
     }
 

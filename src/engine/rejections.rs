@@ -2,66 +2,17 @@
 
 use std::{fmt, time::Duration};
 
-use serde_json::json;
-
 use super::{
     halt::{Cause, Halt},
     outcome::{Rollback, Stop},
-    record::{Record, Step, rfc3339},
+    record::{Record, Step},
     telemetry,
 };
 use crate::{
     decision::{Decision, Reason, SOON},
-    fingerprint::{Fingerprint, Fingerprinter},
     rejection::{Code, Rejection},
     store::{RecordId, StoreError},
 };
-
-pub(super) fn key_reused(
-    submitted: Fingerprint,
-    record: &Record,
-    fingerprinter: &Fingerprinter,
-) -> Rejection {
-    let [covers, excludes, ignores] = fingerprinter.get_selection().published();
-    #[cfg(feature = "grpc")]
-    let excludes =
-        [excludes, fingerprinter.get_descriptors().map(|d| d.excluded()).unwrap_or_default()]
-            .concat();
-    let remedy = json!({
-        "to_record_this_request":
-            "If this is another operation than the recorded one, send it with a new key.",
-        "to_replay_the_recorded_response":
-            "Send the original request again, to the same endpoint and with this key.",
-    });
-    let rejection = Rejection::new(
-        Code::KeyReused,
-        "This request did not run, because its idempotency key was already used for a request with \
-         other content or another endpoint. Send the original request to get its response, or use a \
-         new key for a new operation.",
-    )
-    .with_detail("submitted_request_fingerprint", submitted.to_string())
-    .with_detail("recorded_request_fingerprint", record.fingerprint().to_string())
-    .with_detail("existing_recorded_at", rfc3339(record.recorded_at()))
-    .with_detail("fingerprint_covers", covers)
-    .with_detail("fingerprint_excludes", excludes)
-    .with_detail("fingerprint_ignores", ignores)
-    .with_detail("remedy", remedy);
-    with_resource(rejection, record)
-}
-
-pub(super) fn fingerprint_changed(record: &Record) -> Rejection {
-    let rejection = Rejection::new(
-        Code::FingerprintChanged,
-        "This request did not run. Its idempotency key was used before the server changed how it \
-         compares requests, so it cannot tell whether this is the same one, and that one may have \
-         had its effect. Send the original request byte for byte, or look its outcome up before you \
-         use a new key.",
-    );
-    with_resource(
-        rejection.with_detail("existing_recorded_at", rfc3339(record.recorded_at())),
-        record,
-    )
-}
 
 pub(super) fn brake(decision: Decision) -> Rejection {
     let (code, cause) = match decision.reason() {
@@ -172,7 +123,7 @@ pub(super) fn commit_in_doubt() -> Rejection {
     Rejection::new(Code::StoreUnavailable, message).with_retry_after(Some(SOON))
 }
 
-fn with_resource(rejection: Rejection, record: &Record) -> Rejection {
+pub(super) fn with_resource(rejection: Rejection, record: &Record) -> Rejection {
     match record.resource_id() {
         Some(id) => rejection.with_detail("existing_resource_id", id),
         None => rejection,

@@ -167,3 +167,38 @@ impl Engine {
         self.configure(|context| context.settings.reconciler_timeout = timeout)
     }
 }
+
+/// Settings that keep records from whoever can read the store.
+#[cfg(feature = "sealing")]
+impl Engine {
+    /// Encrypts each record, with its response, note, step values and kept request, and binds it to its
+    /// key. Records that were stored unsealed still open.
+    ///
+    /// A record that no key opens is refused with `STORE_UNAVAILABLE`, and never runs again. So keep an
+    /// old key in the ring until its records have expired or are [resealed](crate::operator::Operator::reseal).
+    pub fn seal(self, keys: crate::KeyRing) -> Self {
+        self.configure(|context| context.records.keys.sealing = Some(keys))
+    }
+
+    /// Keeps content from being guessed offline from its fingerprint. Conflicts and operators then see
+    /// fingerprints only under the first of `keys`.
+    ///
+    /// Records hold fingerprints too, so they are sealed: under these keys, unless [`seal`](Self::seal)
+    /// gives others. Which requests match, and their derived keys, stay as they were.
+    pub fn keyed_fingerprints(self, keys: crate::KeyRing) -> Self {
+        self.configure(|context| context.records.keys.fingerprints = Some(keys))
+    }
+
+    /// Has a conflict name up to `limit` JSON pointers at which the bodies differ, and never a value.
+    ///
+    /// # Panics
+    ///
+    /// Unless [`keyed_fingerprints`](Self::keyed_fingerprints) comes first. Records then hold a digest of
+    /// each field, from which its value is easily guessed.
+    #[track_caller]
+    pub fn name_differing_fields(self, limit: usize) -> Self {
+        let is_keyed = self.0.records.keys.fingerprints.is_some();
+        assert!(is_keyed, "name_differing_fields needs keyed_fingerprints to be set first");
+        self.configure(|context| context.settings.max_differing_fields = limit)
+    }
+}

@@ -26,6 +26,8 @@ pub(crate) struct Settings {
     pub(crate) max_response_size: usize,
     pub(super) journal_limits: JournalLimits,
     pub(super) reconciler: Option<NamedReconciler>,
+    /// How many JSON pointers a conflict may name.
+    pub(super) max_differing_fields: usize,
 }
 
 impl Default for Settings {
@@ -44,6 +46,7 @@ impl Default for Settings {
             max_response_size: 4 << 20,
             journal_limits: JournalLimits { steps: 256, bytes: 256 << 10 },
             reconciler: None,
+            max_differing_fields: 0,
         }
     }
 }
@@ -51,6 +54,10 @@ impl Default for Settings {
 impl Settings {
     pub(crate) fn is_resumable(&self) -> bool {
         self.mode == Mode::Resumable
+    }
+
+    pub(crate) fn needs_outlines(&self) -> bool {
+        self.max_differing_fields > 0
     }
 
     /// The reconciler, if it answers for the endpoint or the job of `request`.
@@ -63,9 +70,7 @@ impl Settings {
     /// The reconciler, if it may answer for `record`.
     pub(super) fn reconciler_for(&self, record: &Record) -> Option<&NamedReconciler> {
         // A reconciler speaks for a whole handler, and the steps of a resumable one speak for themselves.
-        let named = self
-            .reconciler_at(&record.data.request)
-            .filter(|_| record.data.own_journal().is_none());
+        let named = self.reconciler_at(&record.data.request).filter(|_| !record.is_resumable());
         named.filter(|named| match record.reconciler() {
             Some(name) => name == named.name,
             None => named.reconciler.adopts_older_records(),

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     context::Context,
-    reconciling,
+    reconciling::{Reconciled, reconcile},
     record::{Record, State},
     telemetry,
     timing::Backoff,
@@ -62,7 +62,7 @@ impl Sweep {
                     next_schedule.insert(slot.clone(), (next_at, backoff));
                     at <= now
                 };
-                match Record::decode(&slot.0, entry) {
+                match self.context.records.decode(&slot.0, entry) {
                     Ok(Some(record)) if record.state() == State::Unconfirmed => {
                         backlog += 1;
                         if self.takes(&record) && is_due() {
@@ -94,7 +94,6 @@ impl Sweep {
 
     /// Whether this sweep settled `record`.
     async fn settle(&self, record: Record) -> bool {
-        let Some(data) = reconciling::ask(&self.context, &record).await else { return false };
-        matches!(reconciling::write(&self.context.records, &record, &data).await, Ok(Ok(_)))
+        matches!(reconcile(&self.context, &record).await, Ok(Reconciled::Settled(_)))
     }
 }

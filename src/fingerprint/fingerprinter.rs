@@ -11,7 +11,7 @@ use super::{
     grpc::{Message, Messages},
     hasher::Hasher,
     interpretation::Interpretation,
-    json,
+    json::{self, Outline},
     media::{self, Media},
     multipart,
     selection::Shadowed,
@@ -331,6 +331,19 @@ impl Fingerprinter {
         interpretation.add_query(content.query, &self.excluded_query);
         interpretation.add_body(&content, &self.shadowed);
         interpretation.finish()
+    }
+
+    /// The outline of what counts in a JSON body, and `None` for any other.
+    pub(crate) fn outline(&self, content: Content<'_>) -> Option<Outline> {
+        let (body, content_type, mut outline) = (&content.body[..], content.body_type(), None);
+        if content.body_digest.is_none()
+            && matches!(Media::of(content_type), Media::Json)
+            && media::reads_as_utf8(content_type, body)
+        {
+            let keep = |document: &_| outline = Some(Outline::of(document));
+            json::parse(body, self.selection.root(), self.max_depth, keep).ok()?;
+        }
+        outline
     }
 
     /// A short digest of all that decides a fingerprint besides the request.

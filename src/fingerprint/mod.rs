@@ -59,6 +59,7 @@ pub use self::{
 pub(crate) use self::{
     error::KeyLookupError,
     grpc::inflate_grpc,
+    json::Outline,
     media::{is_any_grpc, is_connect_stream, is_event_stream, is_grpc, is_grpc_web},
     pointer::Pointer,
     raw::RawDigest,

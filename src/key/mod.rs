@@ -20,11 +20,12 @@ const SEPARATOR: char = '\u{1f}';
 pub(crate) enum Part {
     Namespace,
     Scope,
+    Caller,
     Key,
 }
 
 impl Part {
-    /// Checks `text` against the rules that all three names share.
+    /// Checks `text` against the rules that all names share.
     pub(crate) fn check(self, text: &str) -> Result<(), InvalidName> {
         // Nearly every name is this plain, which can be checked many bytes at a time.
         let is_plain = text.bytes().fold(true, |plain, byte| plain & byte.is_ascii_graphic());
@@ -51,7 +52,7 @@ impl Part {
     fn max_chars(self) -> usize {
         match self {
             Self::Namespace => MAX_NAMESPACE_CHARS,
-            Self::Scope | Self::Key => MAX_CHARS,
+            Self::Scope | Self::Caller | Self::Key => MAX_CHARS,
         }
     }
 }
@@ -61,6 +62,7 @@ impl fmt::Display for Part {
         f.write_str(match self {
             Self::Namespace => "namespace",
             Self::Scope => "scope",
+            Self::Caller => "caller",
             Self::Key => "idempotency key",
         })
     }

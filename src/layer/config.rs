@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::Response;
+use http::{HeaderName, Response};
 
 use super::{
     KeySource, Scope, classify::Classifier, kept::KeepRequests, protocol::grpc::Streaming,
@@ -17,6 +17,8 @@ type ReplayHook = dyn Fn(&mut Response<Bytes>) + Send + Sync;
 pub(super) struct Config {
     pub(super) engine: Engine,
     pub(super) scope: Scope,
+    pub(super) caller: Option<Scope>,
+    pub(super) request_id_header: Option<HeaderName>,
     pub(super) key_source: KeySource,
     pub(super) requires_key: bool,
     pub(super) fingerprinter: Fingerprinter,
@@ -35,6 +37,8 @@ impl Config {
         Self {
             engine,
             scope,
+            caller: None,
+            request_id_header: None,
             key_source: KeySource::default(),
             requires_key: false,
             fingerprinter: Fingerprinter::new(),

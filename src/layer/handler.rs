@@ -55,7 +55,13 @@ impl<Inner, B> Handler<Inner, B> {
     pub(super) fn request(&self, reading: &Reading) -> Result<engine::Request, Rejection> {
         let content = self.config.content(&self.head, self.body.bytes())?;
         let fingerprinter = &self.config.fingerprinter;
-        Ok(engine::Request::of(self.call.protocol(), content, fingerprinter, reading.request())?)
+        Ok(engine::Request::of(
+            self.call.protocol(),
+            content,
+            fingerprinter,
+            reading.request(),
+            self.config.engine.settings().needs_outlines(),
+        )?)
     }
 }
 

@@ -64,7 +64,8 @@ where
                 let request = handler.request(&reading);
                 (handler, reading, request)
             };
-        let (request, fingerprinter) = (request?, &config.fingerprinter);
+        let (mut request, fingerprinter) = (request?, &config.fingerprinter);
+        config.identify(&mut request, &id, &handler.head)?;
         let origin =
             Origin { outer: handler.head.extensions.get().cloned(), layer: Some(config.clone()) };
         let resumes = handler.head.extensions.remove().map(|it: Resumption| it.version);
@@ -173,7 +174,7 @@ async fn is_this_layers(
         }
     }
     match head.extensions.get() {
-        Some(outer) => Ok(!Box::pin(config.is_claimed_outside(id, outer)).await?),
+        Some(outer) => Ok(!Box::pin(config.is_claimed_outside(id, head, outer)).await?),
         None => Ok(true),
     }
 }

@@ -11,6 +11,7 @@ mod finisher;
 mod future;
 mod handler;
 mod identity;
+mod import;
 mod intake;
 mod kept;
 mod key_source;

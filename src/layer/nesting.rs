@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use http::request::Parts;
+
 use super::config::Config;
 use crate::{
     engine::{self, Attempt},
@@ -15,15 +17,12 @@ impl Config {
     pub(super) async fn is_claimed_outside(
         self: &Arc<Self>,
         id: &RecordId,
+        head: &Parts,
         innermost: &Attempt,
     ) -> Result<bool, Rejection> {
         for outer in innermost.with_outer_ones().filter(|attempt| attempt.is_running()) {
-            // The outer layer replays before this one is asked, so its scope is the one that counts.
-            if outer.scope() != id.scope() {
-                return Err(engine::misconfigured(
-                    "two idempotency layers around this route give its request different scopes, so \
-                     the outer one could replay a response across the inner one's scopes",
-                ));
+            if let Some(leak) = self.leak_through(outer, id, head) {
+                return Err(engine::misconfigured(leak));
             }
             if outer.id() == id && self.engine.has_record_of(outer).await? {
                 return match self.setting_overridden_by(outer) {
@@ -36,6 +35,32 @@ impl Config {
             }
         }
         Ok(false)
+    }
+
+    /// The outer layer stores the response too, and replays it before this one is asked. So it must keep
+    /// the response from everyone that this layer would.
+    fn leak_through(&self, outer: &Attempt, id: &RecordId, head: &Parts) -> Option<&'static str> {
+        let is_bound_alike = match self.caller_of(outer.id(), head) {
+            Ok(own) => own.is_none() || own == outer.caller(),
+            // Only the finisher's request gets past a layer that binds callers without having one.
+            Err(_) => outer.layer::<Self>().is_some_and(|outer| outer.caller.is_some()),
+        };
+        if outer.scope() != id.scope() {
+            Some(
+                "two idempotency layers around this route give its request different scopes, so the \
+                 outer one could replay a response across the inner one's scopes",
+            )
+        } else if !is_bound_alike {
+            Some(
+                "an idempotency layer further out does not bind keys to callers as the route's own \
+                 layer does, so it could replay one caller's response to another",
+            )
+        } else {
+            self.engine.hides_more_than(outer).then_some(
+                "an idempotency layer further out lacks the keys that the route's own layer has, so \
+                 its record would show what that layer seals",
+            )
+        }
     }
 
     /// A setting of this layer that safety depends on, and that `outer` does not honour.

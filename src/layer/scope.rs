@@ -80,18 +80,24 @@ impl Scope {
     }
 
     pub(super) fn of<'a>(&self, head: &'a Parts) -> Result<Cow<'a, str>, Rejection> {
-        self.find(head).map_err(|error| {
-            let source = match &self.0 {
-                Source::Header(name) => format!(" (it is read from the {name} header)"),
-                Source::Extension(_) => " (it comes from the request's authentication)".to_owned(),
-                Source::Closure(_) | Source::SingleTenant => String::new(),
-            };
-            Rejection::bad_input(Code::ScopeInvalid, format_args!("{error}{source}"))
-        })
+        self.find(head, Part::Scope).map_err(|error| self.refusal(error))
     }
 
-    fn find<'a>(&self, head: &'a Parts) -> Result<Cow<'a, str>, InvalidName> {
-        let invalid = |problem| Part::Scope.invalid(problem);
+    pub(super) fn as_caller_of<'a>(&self, head: &'a Parts) -> Result<Cow<'a, str>, Rejection> {
+        self.find(head, Part::Caller).map_err(|error| self.refusal(error))
+    }
+
+    fn refusal(&self, error: InvalidName) -> Rejection {
+        let source = match &self.0 {
+            Source::Header(name) => format!(" (it is read from the {name} header)"),
+            Source::Extension(_) => " (it comes from the request's authentication)".to_owned(),
+            Source::Closure(_) | Source::SingleTenant => String::new(),
+        };
+        Rejection::bad_input(Code::ScopeInvalid, format_args!("{error}{source}"))
+    }
+
+    fn find<'a>(&self, head: &'a Parts, part: Part) -> Result<Cow<'a, str>, InvalidName> {
+        let invalid = |problem| part.invalid(problem);
         let scope = match &self.0 {
             Source::SingleTenant => return Ok(Cow::Borrowed("")),
             Source::Extension(get) | Source::Closure(get) => {
@@ -99,7 +105,7 @@ impl Scope {
             }
             Source::Header(name) => Cow::Borrowed(header_text(head, name).map_err(invalid)?),
         };
-        Part::Scope.check(&scope)?;
+        part.check(&scope)?;
         Ok(scope)
     }
 }

@@ -58,6 +58,7 @@ impl Hold {
             Some(record) => record.stopped_data(),
             None => Data::unused(request.clone(), unix_millis()),
         };
+        data.request.adopt_caller(request);
         let (settings, owner) = (&context.settings, Version::fresh());
         let is_resumable = settings.is_resumable();
         data.claim(Terms {

@@ -69,7 +69,7 @@ impl<'a> StepTransaction<'a> {
         let mut data = writer.data().clone();
         data.finish_step(position, Some(value.clone()), finished_at);
         let (records, write) =
-            (&writer.context.records, writer.context.records.encode(&data, version));
+            (&writer.context.records, writer.context.records.encode(&writer.id, &data, version));
 
         // From here on the commit may land unseen, even if this future is dropped.
         stored.may_be_stale = true;

@@ -120,16 +120,17 @@ impl Writer {
 
     /// The write that claims the record.
     pub(super) fn claim(&self) -> Write {
-        self.context.records.encode(&self.data(), self.owner)
+        self.context.records.encode(&self.id, &self.data(), self.owner)
     }
 
     /// The record as it stands, under a new version.
     pub(super) fn snapshot(&self) -> Write {
-        self.context.records.encode(&self.data(), Version::fresh())
+        self.context.records.encode(&self.id, &self.data(), Version::fresh())
     }
 
     pub(super) fn owns(&self, entry: &Entry) -> bool {
-        let data = codec::decode(entry.bytes());
+        let opened = self.context.records.keys.open(&self.id, entry.bytes());
+        let data = opened.and_then(|bytes| codec::decode(&bytes));
         matches!(data, Ok(Some(Data { phase: Phase::InFlight { owner, .. }, .. })) if owner == self.owner)
     }
 

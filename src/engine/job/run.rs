@@ -21,8 +21,9 @@ use crate::{
         work::{Caller, Delivery, Finished, Work},
     },
     fingerprint::{Content, Fingerprinter},
-    key::Part,
+    key::{InvalidName, Part},
     rejection::Rejection,
+    store::RecordId,
 };
 
 pub(in crate::engine) async fn run<F, Fut, T, E>(
@@ -49,19 +50,19 @@ async fn admit_job<W: Work>(
     job: Job,
     work: W,
 ) -> Result<Admitted<W::Output>, Rejection> {
-    Part::Scope.check(&job.scope)?;
-    let id = context.id(&job.scope, &job.key)?;
+    let id = job.id(context)?;
     let span = telemetry::span(&id);
     let admitted = async {
         let reading = first_reading(context, &id).await?;
+        let needs_outline = context.settings.needs_outlines();
         let (job, reading, request) = if hashing::is_large(job.size()) {
             let hash = move || {
-                let request = job.request(reading.request());
+                let request = job.request(reading.request(), needs_outline);
                 (job, reading, request)
             };
             Box::pin(hashing::off_the_workers(hash)).await?
         } else {
-            let request = job.request(reading.request());
+            let request = job.request(reading.request(), needs_outline);
             (job, reading, request)
         };
         let request = request?;
@@ -82,6 +83,11 @@ async fn admit_job<W: Work>(
 }
 
 impl Job {
+    pub(in crate::engine) fn id(&self, context: &Context) -> Result<RecordId, InvalidName> {
+        Part::Scope.check(&self.scope)?;
+        context.id(&self.scope, &self.key)
+    }
+
     fn fingerprinter_or_default(&self) -> &Fingerprinter {
         static DEFAULT: LazyLock<Fingerprinter> = LazyLock::new(Fingerprinter::new);
         self.fingerprinter.as_ref().unwrap_or(&DEFAULT)
@@ -94,7 +100,11 @@ impl Job {
         }
     }
 
-    fn request(&self, recorded: Option<&Request>) -> Result<Request, Rejection> {
+    pub(in crate::engine) fn request(
+        &self,
+        recorded: Option<&Request>,
+        needs_outline: bool,
+    ) -> Result<Request, Rejection> {
         let content = match &self.payload {
             Payload::Json(payload) => Content::new(JOB_METHOD, &self.name, payload).json(),
             Payload::Bytes(payload) => Content::new(JOB_METHOD, &self.name, payload),
@@ -106,7 +116,13 @@ impl Job {
                 ));
             }
         };
-        Ok(Request::of(Protocol::Job, content, self.fingerprinter_or_default(), recorded)?)
+        Ok(Request::of(
+            Protocol::Job,
+            content,
+            self.fingerprinter_or_default(),
+            recorded,
+            needs_outline,
+        )?)
     }
 }
 

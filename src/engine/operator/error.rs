@@ -22,7 +22,7 @@ pub enum OperatorError {
     /// The record is no longer at that version.
     #[error("the record has changed since that version; look at it again")]
     Changed,
-    /// Only an unconfirmed record can be resolved.
+    /// Only an unconfirmed or interrupted record can be resolved.
     #[error("the record is not unconfirmed, so there is nothing to resolve")]
     NotUnconfirmed,
     /// An attempt is running under a live lease.
@@ -34,6 +34,15 @@ pub enum OperatorError {
     /// The store failed.
     #[error(transparent)]
     Store(StoreError),
+    /// Only the record of an operation that has ended can be redacted.
+    #[error("the operation has not ended; wait for that, or resolve it first")]
+    NotSettled,
+    /// The record has no step of this name.
+    #[error("the record has no step named {0:?}")]
+    NoSuchStep(String),
+    /// This step is known to have had its effect, so it cannot be resolved as not applied.
+    #[error("the step {0:?} is known to have had its effect; it can only be given a value")]
+    StepApplied(String),
 }
 
 impl From<StoreError> for OperatorError {

@@ -1,14 +1,14 @@
 //! Paging through records.
 
-use std::num::NonZeroUsize;
+use std::{num::NonZeroUsize, time::SystemTime};
 
 use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use sha2::{Digest, Sha256};
 
 use super::{Operator, OperatorError, STORE_PAGE, State};
 use crate::{
-    engine::record::Record,
-    store::{Entry, Query, RecordId, Version},
+    engine::record::{Doubt, Record},
+    store::{Query, RecordId, Version},
     wire::Malformed,
 };
 
@@ -20,7 +20,11 @@ const MAX_CALLS: usize = 128;
 #[must_use]
 pub struct Filter {
     scope: Option<String>,
-    state: Option<State>,
+    pub(super) state: Option<State>,
+    path: Option<String>,
+    doubt: Option<Doubt>,
+    recorded_from: Option<SystemTime>,
+    updated_until: Option<SystemTime>,
     limit: usize,
     cursor: Option<String>,
 }
@@ -28,7 +32,8 @@ pub struct Filter {
 impl Filter {
     /// The first page of all records.
     pub fn new() -> Self {
-        Self { scope: None, state: None, limit: 100, cursor: None }
+        let (scope, state, path, doubt, recorded_from, updated_until, cursor) = Default::default();
+        Self { scope, state, path, doubt, recorded_from, updated_until, limit: 100, cursor }
     }
 
     /// Only this scope's records.
@@ -40,6 +45,31 @@ impl Filter {
     /// Only records in this state. In-flight and unconfirmed ones are found by an index.
     pub fn state(mut self, state: State) -> Self {
         self.state = Some(state);
+        self
+    }
+
+    /// Only the records of this full path, or of the job with this name.
+    pub fn path(mut self, path: impl Into<String>) -> Self {
+        self.path = Some(path.into());
+        self
+    }
+
+    /// Only records that are unconfirmed for this cause.
+    pub fn doubt(mut self, doubt: Doubt) -> Self {
+        self.doubt = Some(doubt);
+        self
+    }
+
+    /// Only records whose key was first claimed at `time` or later.
+    pub fn recorded_from(mut self, time: SystemTime) -> Self {
+        self.recorded_from = Some(time);
+        self
+    }
+
+    /// Only records that nothing has written after `time`. An operation that has run again since then
+    /// is left out, though its key is older.
+    pub fn updated_until(mut self, time: SystemTime) -> Self {
+        self.updated_until = Some(time);
         self
     }
 
@@ -59,6 +89,14 @@ impl Filter {
     pub fn cursor(mut self, cursor: impl Into<String>) -> Self {
         self.cursor = Some(cursor.into());
         self
+    }
+
+    fn matches(&self, record: &Record) -> bool {
+        self.state.is_none_or(|state| record.state() == state)
+            && self.path.as_ref().is_none_or(|path| record.path() == path)
+            && self.doubt.is_none_or(|doubt| record.doubt() == Some(doubt))
+            && self.recorded_from.is_none_or(|time| record.recorded_at() >= time)
+            && self.updated_until.is_none_or(|time| record.updated_at() <= time)
     }
 
     /// A store would take a mangled cursor, or another listing's, for some other place and skip
@@ -125,11 +163,8 @@ pub struct Unreadable {
 }
 
 impl Unreadable {
-    pub(super) fn check(id: &RecordId, entry: Entry) -> Result<Option<Record>, Self> {
-        let version = entry.version();
-        let record =
-            Record::decode(id, entry).map_err(|cause| Self { id: id.clone(), version, cause })?;
-        Ok(record.map(Record::without_reply))
+    pub(super) fn new(id: &RecordId, version: Version, cause: Malformed) -> Self {
+        Self { id: id.clone(), version, cause }
     }
 
     /// The record's scope.
@@ -160,17 +195,17 @@ impl Operator {
             let room = filter.limit.saturating_sub(records.len() + unreadable.len());
             let Some(room) = NonZeroUsize::new(room) else { break };
             let query = Query::new(
-                &self.0.settings.namespace,
+                &self.context.settings.namespace,
                 filter.scope.as_deref(),
                 room.min(STORE_PAGE),
             )?
             .with_unsettled_only(unsettled_only)
             .with_cursor(position);
-            let page = self.0.records.list(&query).await?;
+            let page = self.context.records.list(&query).await?;
             for (id, entry) in page.entries {
-                match Unreadable::check(&id, entry) {
+                match self.decode(&id, entry) {
                     Ok(record) => records.extend(
-                        record.filter(|r| filter.state.is_none_or(|state| r.state() == state)),
+                        record.filter(|record| filter.matches(record)).map(Record::without_reply),
                     ),
                     Err(error) => unreadable.push(error),
                 }

@@ -5,31 +5,33 @@
 
 mod error;
 mod listing;
+mod removing;
+mod resolving;
+mod rewriting;
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc};
 
 pub use self::{
     error::OperatorError,
     listing::{Filter, Listing, Unreadable},
+    removing::Erased,
 };
 pub use super::record::{State, Step, StepState};
 use super::{
+    audit::{Actor, Event, Impact},
     context::Context,
-    reconciler::Resolution,
-    reconciling,
-    record::{Record, codec},
+    record::{Data, Record},
+    records::Pages,
 };
-use crate::store::{Entry, Query, RecordId, StoreError, Version, Write, Written};
+use crate::store::{Entry, Query, RecordId, Version, Written};
 
 /// The most entries that one store call lists. Each comes with its stored response.
 const STORE_PAGE: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 
-/// For how long an owner that was cut off is kept from putting back a record that an operator removed.
-const LONGEST_ABSENCE: Duration = Duration::from_hours(7 * 24);
-
 /// The operator API over one engine's store and namespace.
 ///
-/// In a single-tenant application the scope is the empty string.
+/// In a single-tenant application the scope is the empty string. Each change is logged as an event with
+/// the target `tower_idempotency::audit`.
 ///
 /// ```
 /// use tower_idempotency::{
@@ -39,7 +41,7 @@ const LONGEST_ABSENCE: Duration = Duration::from_hours(7 * 24);
 ///
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), tower_idempotency::operator::OperatorError> {
-/// let operator = Engine::new(MemoryStore::new()).operator();
+/// let operator = Engine::new(MemoryStore::new()).operator().acting_as("on-call");
 /// let unknown = operator.records(Filter::new().scope("acme").state(State::Unconfirmed)).await?;
 /// for record in unknown.records() {
 ///     // Only once the provider has confirmed that it has no such charge:
@@ -49,144 +51,104 @@ const LONGEST_ABSENCE: Duration = Duration::from_hours(7 * 24);
 /// # }
 /// ```
 #[derive(Clone, Debug)]
-pub struct Operator(Arc<Context>);
+pub struct Operator {
+    context: Arc<Context>,
+    name: Option<Arc<str>>,
+    reason: Option<Arc<str>>,
+}
 
-/// What [`Operator::erase_scope`] did.
+/// What a call on many records did.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Erased {
-    /// How many records were removed.
-    pub removed: u64,
-    /// How many were left, because they were in flight or changed meanwhile. Erase again for those.
+pub struct Tally {
+    /// How many records were changed.
+    pub changed: u64,
+    /// How many needed the change and were left: they were running, unreadable, or changed meanwhile.
     pub kept: u64,
+}
+
+impl Tally {
+    /// Counts the result of one record. Only a failure of the store or of the caller ends the call.
+    fn add(&mut self, is_changed: Result<bool, OperatorError>) -> Result<(), OperatorError> {
+        match is_changed {
+            Ok(is_changed) => self.changed += u64::from(is_changed),
+            Err(error @ (OperatorError::Store(_) | OperatorError::WrongReply(_))) => {
+                return Err(error);
+            }
+            Err(_) => self.kept += 1,
+        }
+        Ok(())
+    }
 }
 
 impl Operator {
     pub(super) fn new(context: Arc<Context>) -> Self {
-        Self(context)
+        Self { context, name: None, reason: None }
+    }
+
+    /// The same API, whose changes name this person or program in the audit trail and in
+    /// [`Record::settled_by`].
+    #[must_use]
+    pub fn acting_as(&self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into().into()), ..self.clone() }
+    }
+
+    /// The same API, whose changes give this reason in the audit trail.
+    #[must_use]
+    pub fn because(&self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into().into()), ..self.clone() }
     }
 
     /// The record of one key, if it has one.
     pub async fn record(&self, scope: &str, key: &str) -> Result<Option<Record>, OperatorError> {
-        let id = self.0.id(scope, key)?;
-        let Some(entry) = self.0.records.entry(&id).await? else { return Ok(None) };
-        Ok(Unreadable::check(&id, entry)?)
+        Ok(self.whole_record(scope, key).await?.map(Record::without_reply))
     }
 
-    /// Settles an unconfirmed record, if it is still at `version`.
-    ///
-    /// The quiet period does not apply: the operator vouches that no call can still land.
-    pub async fn resolve(
+    async fn whole_record(&self, scope: &str, key: &str) -> Result<Option<Record>, OperatorError> {
+        let id = self.context.id(scope, key)?;
+        let Some(entry) = self.context.records.entry(&id).await? else { return Ok(None) };
+        Ok(self.decode(&id, entry)?)
+    }
+
+    /// The entries of one scope or of all, page by page.
+    fn pages(&self, namespace: &str, scope: Option<&str>) -> Result<Pages<'_>, OperatorError> {
+        Ok(self.context.records.pages(Query::new(namespace, scope, STORE_PAGE)?))
+    }
+
+    fn decode(&self, id: &RecordId, entry: Entry) -> Result<Option<Record>, Unreadable> {
+        let version = entry.version();
+        self.context.records.decode(id, entry).map_err(|cause| Unreadable::new(id, version, cause))
+    }
+
+    /// Writes `data`, if the record is still the one that was examined.
+    async fn rewrite(
         &self,
-        scope: &str,
-        key: &str,
-        version: Version,
-        resolution: Resolution,
+        mut event: Event<'_>,
+        examined: &Record,
+        data: &Data,
     ) -> Result<(), OperatorError> {
-        let record = self.record(scope, key).await?.ok_or(OperatorError::NotFound)?;
-        if record.version() != version {
-            return Err(OperatorError::Changed);
-        }
-        if !matches!(record.state(), State::Unconfirmed | State::Interrupted) {
-            return Err(OperatorError::NotUnconfirmed);
-        }
-        let settled =
-            resolution.settle(&record).map_err(|e| OperatorError::WrongReply(e.into()))?;
-        let Some(data) = settled else { return Ok(()) };
-        reconciling::write(&self.0.records, &record, &data)
-            .await?
-            .map_err(|_| OperatorError::Changed)?;
-        Ok(())
-    }
-
-    /// Frees one key, if its record is still at `version`. **A retry then runs again.**
-    ///
-    /// This is also the way out of an unreadable record.
-    pub async fn forget(
-        &self,
-        scope: &str,
-        key: &str,
-        version: Version,
-    ) -> Result<(), OperatorError> {
-        let id = self.0.id(scope, key)?;
-        let entry = self.0.records.entry(&id).await?.ok_or(OperatorError::NotFound)?;
-        match self.standing(&id, &entry) {
-            Standing::Tombstone => return Err(OperatorError::NotFound),
-            _ if entry.version() != version => return Err(OperatorError::Changed),
-            Standing::Live => return Err(OperatorError::InFlight),
-            Standing::Idle => {}
-        }
-        let tombstone = self.tombstone_for(&entry);
-        let Written::Applied = self.0.records.put(&id, Some(version), &tombstone).await? else {
-            return Err(OperatorError::Changed);
-        };
-        tracing::info!(?id, "an operator freed a key");
-        Ok(())
-    }
-
-    /// Removes all of a scope's records but its live claims, as when a tenant is deleted. **Retries
-    /// of those keys then run again**, the unconfirmed ones too.
-    pub async fn erase_scope(&self, scope: &str) -> Result<Erased, OperatorError> {
-        let mut query = Query::new(&self.0.settings.namespace, Some(scope), STORE_PAGE)?;
-        let mut erased = Erased::default();
-        loop {
-            let page = self.0.records.list(&query).await?;
-            for (id, entry) in page.entries {
-                match self.standing(&id, &entry) {
-                    // It holds only the key, expires by itself, and still fences a late claim.
-                    Standing::Tombstone => {}
-                    Standing::Live => erased.kept += 1,
-                    Standing::Idle => match self.erase(&id, &entry).await? {
-                        Written::Applied | Written::Mismatch(None) => erased.removed += 1,
-                        _ => erased.kept += 1,
-                    },
-                }
-            }
-            let Some(cursor) = page.next else { break };
-            query = query.with_cursor(Some(cursor));
-        }
-        tracing::info!(scope, erased.removed, erased.kept, "an operator erased a scope");
-        Ok(erased)
-    }
-
-    /// Reclaims the space of expired records now, in every namespace, and returns how many went. It
-    /// takes as long as it needs.
-    pub async fn purge(&self) -> Result<u64, OperatorError> {
-        Ok(self.0.records.purge().await?)
-    }
-
-    async fn erase(&self, id: &RecordId, entry: &Entry) -> Result<Written, StoreError> {
-        if entry.is_unsettled() {
-            self.0.records.put(id, Some(entry.version()), &self.tombstone_for(entry)).await
-        } else {
-            self.0.records.remove(id, entry.version()).await
+        let (records, id) = (&self.context.records, examined.id());
+        let write = records.encode(id, data, Version::fresh());
+        match event.watch(records.put(id, Some(examined.version()), &write)).await? {
+            Written::Applied => Ok(()),
+            _ => Err(OperatorError::Changed),
         }
     }
 
-    /// The owner of an unsettled record may only be paused or cut off. If it came back and found
-    /// nothing, it would take the record for lost and put it back, with its response.
-    fn tombstone_for(&self, entry: &Entry) -> Write {
-        if entry.is_unsettled() {
-            Write::settled(codec::tombstone(), Version::fresh(), Some(LONGEST_ABSENCE))
-        } else {
-            self.0.records.tombstone(Version::fresh())
+    fn actor(&self) -> Actor<'_> {
+        Actor::Operator(self.name.as_deref())
+    }
+
+    fn event<'a>(&'a self, action: &'static str, id: Option<&'a RecordId>) -> Event<'a> {
+        Event {
+            actor: self.actor(),
+            reason: self.reason.as_deref(),
+            action,
+            namespace: &self.context.settings.namespace,
+            scope: id.map(RecordId::scope),
+            key: id.map(RecordId::key),
+            step: None,
+            impact: Impact::Unchanged,
         }
     }
-
-    fn standing(&self, id: &RecordId, entry: &Entry) -> Standing {
-        let is_live = match Record::decode(id, entry.clone()) {
-            Ok(None) => return Standing::Tombstone,
-            Ok(Some(record)) => record.state() == State::InFlight,
-            // It may be the claim of a replica that writes a later format.
-            Err(_) => entry.is_unsettled() && entry.age() < self.0.settings.lease,
-        };
-        if is_live { Standing::Live } else { Standing::Idle }
-    }
-}
-
-/// Whether an entry is an operator's to remove.
-enum Standing {
-    Tombstone,
-    Live,
-    Idle,
 }

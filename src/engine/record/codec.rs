@@ -5,11 +5,12 @@ use std::{num::NonZeroU64, time::Duration};
 use bytes::Bytes;
 
 use super::{
-    data::{Data, Doubt, Phase, Protocol, Request},
+    data::{Data, Doubt, Phase},
     journal_codec,
+    request::{CallerDigest, Extras, Protocol, Request},
 };
 use crate::{
-    fingerprint::{Fingerprint, RawDigest},
+    fingerprint::{Fingerprint, Outline, RawDigest},
     store::Version,
     wire::{Field, Malformed, Writer},
 };
@@ -39,6 +40,12 @@ mod field {
     pub(super) const INTERPRETATION: u64 = 17;
     pub(super) const RETENTION: u64 = 18;
     pub(super) const JOURNAL: u64 = 19;
+    pub(super) const CALLER: u64 = 20;
+    pub(super) const REQUEST_ID: u64 = 21;
+    pub(super) const SETTLED_BY: u64 = 22;
+    pub(super) const REDACTED: u64 = 23;
+    pub(super) const ANY_CONTENT: u64 = 24;
+    pub(super) const OUTLINE: u64 = 25;
 }
 
 mod state {
@@ -86,6 +93,7 @@ pub(crate) fn encode(data: &Data) -> Bytes {
         .number(field::ATTEMPTS, data.attempts.into())
         .number(field::FAILURES, data.failures.into())
         .number(field::INTERPRETATION, request.interpretation.map_or(0, NonZeroU64::get))
+        .number(field::REDACTED, data.is_redacted.into())
         .raw(&data.unknown_fields);
     if data.phase.is_unsettled()
         && let Some(retention) = data.retention
@@ -99,9 +107,10 @@ pub(crate) fn encode(data: &Data) -> Bytes {
         out.bytes(field::RAW_DIGEST, raw.as_bytes());
     }
     for (field, text) in [
-        (field::RECONCILER, &data.reconciler),
-        (field::NOTE, &data.note),
-        (field::RESOURCE_ID, &data.resource_id),
+        (field::RECONCILER, data.reconciler.as_deref()),
+        (field::NOTE, data.note.as_deref()),
+        (field::RESOURCE_ID, data.resource_id.as_deref()),
+        (field::SETTLED_BY, data.settled_by.as_deref()),
     ] {
         if let Some(text) = text {
             out.bytes(field, text);
@@ -109,6 +118,9 @@ pub(crate) fn encode(data: &Data) -> Bytes {
     }
     if let Some(journal) = &data.journal {
         out.bytes(field::JOURNAL, journal_codec::encode(journal));
+    }
+    if let Some(extras) = &request.extras {
+        encode_extras(extras, &mut out);
     }
     let state = match &data.phase {
         Phase::InFlight { owner, lease } => {
@@ -135,6 +147,19 @@ pub(crate) fn encode(data: &Data) -> Bytes {
     out.finish()
 }
 
+fn encode_extras(extras: &Extras, out: &mut Writer) {
+    out.number(field::ANY_CONTENT, extras.matches_any_content.into());
+    for (field, bytes) in [
+        (field::CALLER, extras.caller.as_ref().map(|caller| &caller.0[..])),
+        (field::REQUEST_ID, extras.request_id.as_deref().map(str::as_bytes)),
+        (field::OUTLINE, extras.outline.as_ref().map(|outline| &outline.0[..])),
+    ] {
+        if let Some(bytes) = bytes {
+            out.bytes(field, bytes);
+        }
+    }
+}
+
 /// Reads a record, or `None` for a tombstone.
 pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
     let Some((&FORMAT_VERSION, mut input)) = bytes.split_first() else {
@@ -145,6 +170,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
     let (mut fingerprint, mut raw, mut reply, mut endpoint) = (None, None, None, "");
     let (mut reconciler, mut note, mut resource_id) = (None, None, None);
     let (mut interpretation, mut retention, mut journal) = (0, 0, None);
+    let (mut settled_by, mut is_redacted, mut extras) = (None, false, None::<Box<Extras>>);
     let mut unknown_fields = Vec::new();
     while let Some(next) = Field::next(&mut input)? {
         match next.number {
@@ -172,6 +198,24 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
             field::JOURNAL => {
                 journal = Some(journal_codec::decode(&bytes.slice_ref(next.as_bytes()?))?)
             }
+            field::CALLER => {
+                let digest = next.as_bytes()?.try_into();
+                let digest = digest.map_err(|_| Malformed("its caller has the wrong length"))?;
+                extras.get_or_insert_default().caller = Some(CallerDigest(digest));
+            }
+            field::REQUEST_ID => {
+                extras.get_or_insert_default().request_id = Some(next.as_str()?.to_owned());
+            }
+            field::SETTLED_BY => settled_by = Some(next.as_str()?.into()),
+            field::REDACTED => is_redacted = next.as_number::<u64>()? != 0,
+            field::ANY_CONTENT => {
+                extras.get_or_insert_default().matches_any_content = next.as_number::<u64>()? != 0;
+            }
+            // A copy, because a listing must not hold on to the reply that lies in the same bytes.
+            field::OUTLINE => {
+                let outline = Outline(Bytes::copy_from_slice(next.as_bytes()?));
+                extras.get_or_insert_default().outline = Some(outline);
+            }
             _ => unknown_fields.extend_from_slice(next.raw),
         }
     }
@@ -197,6 +241,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
         raw,
         settings,
         interpretation: NonZeroU64::new(interpretation),
+        extras,
     };
     Ok(Some(Data {
         phase,
@@ -211,8 +256,21 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
         note,
         resource_id,
         journal: journal.map(Box::new),
+        settled_by,
+        is_redacted,
         unknown_fields,
     }))
+}
+
+/// What is left of a redacted reply: the statuses of a response, which are its only numbers.
+pub(super) fn statuses_of(protocol: Protocol, reply: &[u8]) -> Bytes {
+    let mut input = if protocol == Protocol::Job { &[] } else { reply };
+    let fields = std::iter::from_fn(|| Field::next(&mut input).ok()?);
+    fields
+        .filter(|field| field.as_number::<u64>().is_ok())
+        .flat_map(|field| field.raw)
+        .copied()
+        .collect()
 }
 
 /// Rounded up, because others must never think a lease or a retention shorter than it is.

@@ -1,18 +1,11 @@
 //! What a record holds.
 
-use std::{fmt, num::NonZeroU64, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::journal::Journal;
-use crate::{
-    decision::Evidence,
-    fingerprint::{Content, ContentError, Fingerprint, Fingerprinter, RawDigest},
-    store::Version,
-};
-
-/// Stands where a request has its method, in a job's fingerprint and record.
-pub(crate) const JOB_METHOD: &str = "JOB";
+use super::{journal::Journal, request::Request};
+use crate::store::Version;
 
 /// How long a settled record is kept. `None` is for ever.
 pub(crate) type Retention = Option<Duration>;
@@ -37,31 +30,12 @@ pub(crate) struct Data {
     pub(crate) resource_id: Option<String>,
     /// Only an unfinished operation that was claimed as resumable has one.
     pub(crate) journal: Option<Box<Journal>>,
+    /// The operator or the reconciler that last said what became of an attempt.
+    pub(crate) settled_by: Option<Box<str>>,
+    /// Whether an operator has dropped the reply.
+    pub(crate) is_redacted: bool,
     /// Fields that a later release wrote, which every rewrite keeps.
     pub(crate) unknown_fields: Vec<u8>,
-}
-
-/// What is kept of a request: never its body, its query or its headers.
-#[derive(Clone, Debug)]
-pub(crate) struct Request {
-    pub(crate) protocol: Protocol,
-    /// The method, a space and the path.
-    pub(crate) endpoint: String,
-    pub(crate) fingerprint: Fingerprint,
-    /// `None` where the fingerprint was precomputed.
-    pub(crate) raw: Option<RawDigest>,
-    /// A digest of the settings that the fingerprint was taken under.
-    pub(crate) settings: u32,
-    /// A digest of what decides how a handler reads the content, and is no part of the fingerprint.
-    pub(crate) interpretation: Option<NonZeroU64>,
-}
-
-/// How an operation was asked for, which says how its reply is encoded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Protocol {
-    Http,
-    Grpc,
-    Job,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -103,7 +77,8 @@ impl Phase {
 }
 
 /// Why nobody knows whether an attempt had its effect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Doubt {
     /// The owner stopped renewing its lease: it crashed, froze or lost the store.
@@ -137,83 +112,5 @@ impl Doubt {
             Self::StepInDoubt => "step_in_doubt",
             Self::Other => "other",
         }
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Http => "an HTTP response",
-            Self::Grpc => "a gRPC response",
-            Self::Job => "a job's value",
-        })
-    }
-}
-
-impl Request {
-    /// Hashes a request. One that is byte for byte the `recorded` one is spared its canonical form.
-    pub(crate) fn of(
-        protocol: Protocol,
-        content: Content<'_>,
-        fingerprinter: &Fingerprinter,
-        recorded: Option<&Self>,
-    ) -> Result<Self, ContentError> {
-        let raw = fingerprinter.raw(content);
-        let fingerprint = match recorded {
-            Some(recorded) if recorded.is_identical(Some(&raw)) => recorded.fingerprint,
-            _ => fingerprinter.fingerprint(content)?,
-        };
-        let request = Self::precomputed(protocol, content.endpoint(), fingerprint);
-        let interpretation = Some(fingerprinter.interpretation(content));
-        Ok(Self { raw: Some(raw), settings: fingerprinter.settings(), interpretation, ..request })
-    }
-
-    pub(crate) fn precomputed(
-        protocol: Protocol,
-        (method, path): (&str, &str),
-        fingerprint: Fingerprint,
-    ) -> Self {
-        let endpoint = [method, " ", path].concat();
-        Self { protocol, endpoint, fingerprint, raw: None, settings: 0, interpretation: None }
-    }
-
-    pub(crate) fn method_and_path(&self) -> (&str, &str) {
-        self.endpoint.split_once(' ').unwrap_or((&self.endpoint, ""))
-    }
-
-    /// The evidence of `submitted`, for a key that is bound to this request.
-    pub(crate) fn compare(&self, submitted: &Self) -> Evidence {
-        // An identical request is the same one, even if a deploy has changed its fingerprint.
-        let is_identical = self.is_identical(submitted.raw.as_ref());
-        Evidence::new(if is_identical { self } else { submitted }.fingerprint)
-            .settings_changed(self.may_differ_by_settings(submitted))
-            .known_to_differ(self.differs_beyond_fingerprint(submitted))
-    }
-
-    fn differs_beyond_fingerprint(&self, other: &Self) -> bool {
-        // A precomputed fingerprint does not cover its job's name.
-        let has_another_name = self.protocol == other.protocol
-            && (self.raw.is_none() || other.raw.is_none())
-            && self.endpoint != other.endpoint;
-        let interpretations = self.interpretation.zip(other.interpretation);
-        has_another_name
-            || self.settings == other.settings && interpretations.is_some_and(|(a, b)| a != b)
-    }
-
-    /// Whether `raw` is the digest of this very request, byte for byte.
-    fn is_identical(&self, raw: Option<&RawDigest>) -> bool {
-        raw.zip(self.raw.as_ref()).is_some_and(|(raw, recorded)| raw.matches(recorded))
-    }
-
-    /// Whether the two could be one request, fingerprinted before and after a deploy.
-    ///
-    /// Routes may differ in their settings, and a key on another route is a plain conflict. One path
-    /// may still end in the other, because the `axum` feature decides whether a prefix is seen.
-    fn may_differ_by_settings(&self, other: &Self) -> bool {
-        let ((method, path), (other_method, other_path)) =
-            (self.method_and_path(), other.method_and_path());
-        self.settings != other.settings
-            && method == other_method
-            && (path.ends_with(other_path) || other_path.ends_with(path))
     }
 }

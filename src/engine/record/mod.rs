@@ -6,6 +6,7 @@ mod dates;
 mod derived_key;
 mod journal;
 mod journal_codec;
+mod request;
 mod resuming;
 mod transition;
 
@@ -17,15 +18,17 @@ pub use self::{
     journal::{Step, StepState},
 };
 pub(crate) use self::{
-    data::{Data, JOB_METHOD, Phase, Protocol, Request, Retention},
+    data::{Data, Phase, Retention},
     dates::rfc3339,
     derived_key::{derived_key, stable_key},
     journal::{Journal, Kind, Progress},
+    request::{CallerDigest, JOB_METHOD, Protocol, Request},
     transition::{Change, Resumable, Terms},
 };
 use crate::{
     decision::{Evidence, Reason, decide},
     fingerprint::Fingerprint,
+    sealing::Keys,
     store::{Entry, RecordId, Version},
     wire::Malformed,
 };
@@ -47,6 +50,7 @@ pub struct Record {
     pub(super) id: RecordId,
     pub(super) entry: Entry,
     pub(super) data: Data,
+    keys: Keys,
 }
 
 /// Where an operation stands.
@@ -68,13 +72,18 @@ pub enum State {
 
 impl Record {
     /// Reads an entry, or gives `None` for a tombstone.
-    pub(super) fn decode(id: &RecordId, entry: Entry) -> Result<Option<Self>, Malformed> {
-        Ok(codec::decode(entry.bytes())?.map(|data| Self { id: id.clone(), entry, data }))
+    pub(super) fn decode(
+        id: &RecordId,
+        entry: Entry,
+        keys: &Keys,
+    ) -> Result<Option<Self>, Malformed> {
+        let data = codec::decode(&keys.open(id, entry.bytes())?)?;
+        Ok(data.map(|data| Self { id: id.clone(), entry, data, keys: keys.clone() }))
     }
 
     /// Adds this record to `evidence`. Its times are judged on the store's clock.
     pub(super) fn add_to(&self, evidence: Evidence) -> Evidence {
-        let (recorded, age) = (self.fingerprint(), self.entry.age());
+        let (recorded, age) = (self.data.request.fingerprint, self.entry.age());
         match self.data.phase {
             Phase::InFlight { lease, .. } if age >= lease && self.data.can_resume() => {
                 evidence.interrupted(recorded, self.data.failures.saturating_add(1), age - lease)
@@ -109,10 +118,21 @@ impl Record {
         self.data.request.protocol
     }
 
+    /// Whether the latest attempt was claimed as resumable, and its operation has not ended.
+    pub(crate) fn is_resumable(&self) -> bool {
+        self.data.own_journal().is_some()
+    }
+
+    #[cfg(feature = "admin")]
+    pub(crate) fn has_keyed_fingerprint(&self) -> bool {
+        self.keys.fingerprints.is_some()
+    }
+
     /// Where the operation stands.
     pub fn state(&self) -> State {
-        let unhindered =
-            Evidence::new(self.fingerprint()).resumable(true).failure_limit(1, Duration::ZERO);
+        let unhindered = Evidence::new(self.data.request.fingerprint)
+            .resumable(true)
+            .failure_limit(1, Duration::ZERO);
         match decide(&self.add_to(unhindered)).reason() {
             Reason::Interrupted => State::Interrupted,
             Reason::InFlight => State::InFlight,
@@ -134,7 +154,7 @@ impl Record {
 
     /// What [`Attempt::derived_key`](crate::Attempt::derived_key) gave the handler for `label`.
     pub fn derived_key(&self, label: &str) -> String {
-        derived_key(&self.id, self.fingerprint(), label)
+        derived_key(&self.id, self.data.request.fingerprint, label)
     }
 
     /// What [`Attempt::stable_key`](crate::Attempt::stable_key) gave the handler for `label`.
@@ -147,9 +167,26 @@ impl Record {
         self.entry.version()
     }
 
-    /// The content that the key is bound to.
+    /// The content that the key is bound to. With keyed fingerprints, this is the keyed one.
     pub fn fingerprint(&self) -> Fingerprint {
-        self.data.request.fingerprint
+        self.keys.show(&self.id, self.data.request.fingerprint)
+    }
+
+    /// The id of the first request, if the layer has a
+    /// [header for it](crate::IdempotencyLayer::request_id_header).
+    pub fn request_id(&self) -> Option<&str> {
+        self.data.request.extras().request_id.as_deref()
+    }
+
+    /// Who last said what became of an attempt, if that was not its handler: `operator`,
+    /// `operator:NAME`, `reconciler:NAME` or `import`.
+    pub fn settled_by(&self) -> Option<&str> {
+        self.data.settled_by.as_deref()
+    }
+
+    /// Whether an operator has [redacted](crate::operator::Operator::redact) the record.
+    pub fn is_redacted(&self) -> bool {
+        self.data.is_redacted
     }
 
     /// The request's method, or `JOB` for a job.
@@ -241,6 +278,17 @@ impl Record {
     pub(super) fn stopped_data(&self) -> Data {
         let mut data = self.data.clone();
         data.note_stop(self.read_at().saturating_sub(self.stopped_for().as_micros() as u64));
+        data
+    }
+
+    /// The same for a rewrite that changes no outcome, after which the record must expire as it would have.
+    pub(super) fn data_keeping_expiry(&self) -> Data {
+        let mut data = self.stopped_data();
+        if !data.phase.is_unsettled() {
+            let left = |at: SystemTime| at.duration_since(self.entry.now()).unwrap_or_default();
+            data.retention =
+                Some(self.expires_at().map(|at| left(at).max(Duration::from_millis(1))));
+        }
         data
     }
 }

@@ -61,7 +61,6 @@ impl Data {
     }
 
     /// Takes an operator's word on the step at `position`: its value, or `None` if it did not happen.
-    #[allow(dead_code)]
     pub(crate) fn settle_step(&mut self, position: usize, value: Option<Bytes>, now: u64) {
         match value {
             Some(value) => self.finish_step(position, Some(value), now),

@@ -5,7 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::{
-    data::{Data, Doubt, Phase, Request, Retention},
+    codec::statuses_of,
+    data::{Data, Doubt, Phase, Retention},
+    request::Request,
     resuming::NO_RECONCILER,
 };
 use crate::store::Version;
@@ -55,6 +57,8 @@ impl Data {
             note: None,
             resource_id: None,
             journal: None,
+            settled_by: None,
+            is_redacted: false,
             unknown_fields: Vec::new(),
         }
     }
@@ -66,7 +70,7 @@ impl Data {
     ) {
         self.phase = Phase::InFlight { owner, lease };
         self.attempts = self.attempts.saturating_add(1);
-        (self.reconciler, self.retention) = (reconciler, Some(retention));
+        (self.reconciler, self.retention, self.is_redacted) = (reconciler, Some(retention), false);
         // What a finished step has said is not said again.
         if !self.has_begun_steps() {
             (self.note, self.resource_id, self.journal) = (None, None, None);
@@ -107,6 +111,15 @@ impl Data {
         if !self.phase.is_unsettled() && !self.has_begun_steps() {
             self.journal = None;
         }
+    }
+
+    /// Drops what a settled record holds of the application's data. The key stays as spent as it was.
+    pub(crate) fn redact(&mut self) {
+        if let Phase::Committed(reply) = &mut self.phase {
+            *reply = statuses_of(self.request.protocol, reply);
+        }
+        self.request.extras.iter_mut().for_each(|extras| extras.outline = None);
+        (self.note, self.is_redacted) = (None, true);
     }
 
     /// Whether the key may be used for other content. A key that has failed stays bound to its own.

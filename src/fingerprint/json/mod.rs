@@ -7,6 +7,7 @@
 mod key;
 mod number;
 mod order;
+mod outline;
 mod parser;
 mod search;
 mod select;
@@ -14,6 +15,7 @@ mod string;
 
 use std::cell::RefCell;
 
+pub(crate) use self::outline::Outline;
 pub(super) use self::{key::key, search::find};
 use self::{order::Order, parser::Parser};
 use super::{

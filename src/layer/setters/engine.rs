@@ -98,6 +98,26 @@ impl<S: Store> IdempotencyLayer<S> {
     }
 }
 
+/// Settings that keep records from whoever can read the store.
+#[cfg(feature = "sealing")]
+impl<S: Store> IdempotencyLayer<S> {
+    /// Encrypts each record. See [`Engine::seal`].
+    pub fn seal(self, keys: crate::KeyRing) -> Self {
+        self.with_engine(self.engine().clone().seal(keys))
+    }
+
+    /// Keeps content from being guessed from its fingerprint. See [`Engine::keyed_fingerprints`].
+    pub fn keyed_fingerprints(self, keys: crate::KeyRing) -> Self {
+        self.with_engine(self.engine().clone().keyed_fingerprints(keys))
+    }
+
+    /// Has a conflict name the fields that differ. See [`Engine::name_differing_fields`].
+    #[track_caller]
+    pub fn name_differing_fields(self, limit: usize) -> Self {
+        self.with_engine(self.engine().clone().name_differing_fields(limit))
+    }
+}
+
 impl<S: crate::store::TransactionalStore> IdempotencyLayer<S> {
     /// Lends each handler the [transaction](crate::SharedTransaction) that holds its record, so that both
     /// commit or neither does, and no crash leaves an outcome unknown.

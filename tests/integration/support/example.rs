@@ -34,6 +34,7 @@ const FEATURES: &[(&str, bool)] = &[
     ("redis", cfg!(feature = "redis")),
     ("reqwest-0-13", cfg!(feature = "reqwest-0-13")),
     ("sea-orm-2", cfg!(feature = "sea-orm-2")),
+    ("sealing", cfg!(feature = "sealing")),
     ("sqlite", cfg!(feature = "sqlite")),
     ("utoipa-6", cfg!(feature = "utoipa-6")),
 ];

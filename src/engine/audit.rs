@@ -1,0 +1,77 @@
+//! The audit trail: one structured event for each change by an operator and each answer of a reconciler.
+
+use std::fmt;
+
+use crate::store::{StoreError, Written};
+
+/// The `tracing` target of the events, by which a subscriber can send them somewhere of their own.
+const TARGET: &str = "tower_idempotency::audit";
+
+/// Whoever changes a record in place of its handler.
+#[derive(Clone, Copy)]
+pub(super) enum Actor<'a> {
+    Operator(Option<&'a str>),
+    Reconciler(&'a str),
+    Import,
+}
+
+impl fmt::Display for Actor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Operator(None) => f.write_str("operator"),
+            Self::Operator(Some(name)) => write!(f, "operator:{name}"),
+            Self::Reconciler(name) => write!(f, "reconciler:{name}"),
+            Self::Import => f.write_str("import"),
+        }
+    }
+}
+
+/// It is emitted when it is dropped, so that a call which fails or is cancelled is in the trail too.
+pub(super) struct Event<'a> {
+    pub(super) actor: Actor<'a>,
+    pub(super) reason: Option<&'a str>,
+    pub(super) action: &'static str,
+    pub(super) namespace: &'a str,
+    pub(super) scope: Option<&'a str>,
+    pub(super) key: Option<&'a str>,
+    pub(super) step: Option<&'a str>,
+    pub(super) impact: Impact,
+}
+
+/// What an action did to the store.
+#[derive(Clone, Copy)]
+pub(super) enum Impact {
+    Written,
+    /// There was nothing to write, or someone else had changed the record first.
+    Unchanged,
+    /// The store failed, and may have taken the write.
+    Unconfirmed,
+}
+
+impl Event<'_> {
+    /// Makes the action's write, and notes what became of it.
+    pub(super) async fn watch(
+        &mut self,
+        write: impl Future<Output = Result<Written, StoreError>>,
+    ) -> Result<Written, StoreError> {
+        self.impact = Impact::Unconfirmed;
+        let written = write.await?;
+        let is_applied = matches!(written, Written::Applied);
+        self.impact = if is_applied { Impact::Written } else { Impact::Unchanged };
+        Ok(written)
+    }
+}
+
+impl Drop for Event<'_> {
+    fn drop(&mut self) {
+        let Self { actor, reason, action, namespace, scope, key, step, impact } = *self;
+        let result = match impact {
+            Impact::Written => "written",
+            Impact::Unchanged => "unchanged",
+            Impact::Unconfirmed => "unconfirmed",
+        };
+        // As a string, which subscribers quote and escape. They print a `Display` as it is.
+        let actor = actor.to_string();
+        tracing::info!(target: TARGET, action, actor, reason, namespace, scope, key, step, result);
+    }
+}
