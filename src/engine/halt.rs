@@ -42,6 +42,8 @@ pub(super) enum Cause {
     OtherDriver(&'static str),
     #[error("could not begin or commit its transaction")]
     TransactionFailed,
+    #[error("was dropped while its transaction was committing")]
+    CommitDropped,
     #[error("ended its own transaction, so nobody knows what it committed")]
     Escaped,
     #[error("may have had its effect, and nobody has found out")]
@@ -61,7 +63,10 @@ pub(super) enum Unstorable {
 impl Halt {
     /// Whether only a change to the server, or an operator, gets the operation any further.
     pub(super) fn needs_a_person(&self) -> bool {
-        !matches!(self.cause, Cause::TransactionFailed | Cause::QuietPeriod(_))
+        !matches!(
+            self.cause,
+            Cause::TransactionFailed | Cause::CommitDropped | Cause::QuietPeriod(_)
+        )
     }
 
     pub(super) fn rejection(&self) -> Rejection {

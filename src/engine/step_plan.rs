@@ -2,13 +2,16 @@
 //!
 //! [`plan`] is the only place that decides whether a step may run.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use bytes::Bytes;
 
 use super::{
     halt::{Cause, Halt},
-    record::{Journal, Kind, Progress},
+    record::{Journal, Kind, Progress, Step},
 };
 
 /// The limits of one operation's journal.
@@ -21,7 +24,7 @@ pub(super) struct JournalLimits {
 /// What one attempt's handler has done with its steps. None of it is stored.
 #[derive(Default)]
 pub(super) struct Visits {
-    /// The names that the handler has reached, or has declared as dropped.
+    /// The names that the handler has reached.
     pub(super) reached: HashSet<String>,
     pub(super) dropped: HashSet<String>,
     pub(super) inserted: HashSet<String>,
@@ -32,12 +35,33 @@ pub(super) struct Visits {
     pub(super) halt: Option<Halt>,
 }
 
+impl Visits {
+    /// Has the step `to` recorded as `from`, unless a handler that did not declare the rename has
+    /// already recorded it as `to`.
+    pub(super) fn rename(&mut self, steps: &[Step], from: String, to: String) {
+        let has = |name: &str| steps.iter().any(|step| step.name == name);
+        let is_anothers = self.dropped.contains(&to) || self.renamed.values().any(|it| *it == to);
+        if has(&from) || !has(&to) || is_anothers {
+            self.renamed.insert(to, from);
+        }
+    }
+
+    /// A step that may have had an effect, and that the handler has not accounted for.
+    fn missed<'a>(&self, journal: &'a Journal) -> Option<&'a Step> {
+        journal.steps.iter().find(|step| {
+            step.progress != Progress::NotApplied
+                && !self.reached.contains(&step.name)
+                && !self.dropped.contains(&step.name)
+        })
+    }
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Plan {
     /// It has finished, and this is its value.
     Recall(Bytes),
-    /// It may run only if its look-up says that it has not happened. It is at this position.
-    LookUp(usize),
+    /// It may run only if its look-up says that it has not happened.
+    LookUp,
     Run,
     /// It is new, and the handler has not reached the named step of an earlier attempt. Unless a
     /// concurrent branch of the handler gets there, a deploy has changed the steps.
@@ -55,12 +79,7 @@ pub(super) fn plan(
     let Some(position) = journal.position(name) else {
         // A step's entry is saved together with those of all steps that began before it. So a step
         // without one comes after every step that has one, unless the handler has changed.
-        let missed = journal.steps.iter().find(|step| {
-            step.progress != Progress::NotApplied
-                && !visits.reached.contains(&step.name)
-                && !visits.dropped.contains(&step.name)
-        });
-        return match missed {
+        return match visits.missed(journal) {
             Some(missed) if !visits.inserted.contains(name) => Plan::WaitFor(missed.name.clone()),
             _ if journal.steps.len() >= limits.steps => {
                 Plan::Halt(Cause::JournalFull(limits.steps, "steps"))
@@ -80,15 +99,35 @@ pub(super) fn plan(
             Progress::Begun { .. },
             Kind::Once { has_look_up: true },
             Kind::Once { has_look_up: true },
-        ) => Plan::LookUp(position),
+        ) => Plan::LookUp,
         _ if step.needs_operator() => Plan::Halt(Cause::InDoubt),
         _ => Plan::Halt(Cause::KindChanged),
     }
 }
 
+/// Before the step `name` is first entered, removes the entries without effect that it has passed by.
+///
+/// An entry lets its step run without waiting for any other. One that was passed by may be this very
+/// step under another release's name, so it must count as new if it is ever reached again.
+pub(super) fn forget_skipped(journal: &mut Journal, visits: &Visits, name: &str) {
+    if journal.position(name).is_none() && visits.missed(journal).is_none() {
+        journal.steps.retain(|step| {
+            step.progress != Progress::NotApplied || visits.reached.contains(&step.name)
+        });
+    }
+}
+
+/// For how long a step keeps to [`Plan::WaitFor`] while no other step runs.
+///
+/// Only time tells a sequential handler from one whose other branch is slow. The wait doubles with each
+/// attempt that gets nowhere, so that a slow branch does not stop its operation for good.
+pub(super) fn patience(lease: Duration, failures: u32) -> Duration {
+    lease / 32 * (1 << (failures.clamp(1, 6) - 1))
+}
+
 #[cfg(test)]
 mod tests {
-    use super::{super::record::Step, *};
+    use super::*;
 
     const LIMITS: JournalLimits = JournalLimits { steps: 2, bytes: 16 };
     const BEGUN: Progress = Progress::Begun { stopped_at: None };
@@ -118,7 +157,7 @@ mod tests {
             assert_eq!(plan(Progress::ValueLost), Plan::Halt(Cause::InDoubt));
             let after_beginning = match (was, is) {
                 (Kind::Repeatable, Kind::Repeatable) => Plan::Run,
-                (FINDABLE, FINDABLE) => Plan::LookUp(0),
+                (FINDABLE, FINDABLE) => Plan::LookUp,
                 (Kind::Repeatable | FINDABLE, _) => Plan::Halt(Cause::KindChanged),
                 _ => Plan::Halt(Cause::InDoubt),
             };
@@ -137,6 +176,42 @@ mod tests {
             assert_eq!(plan(Visits { dropped: named("old"), ..Visits::default() }), Plan::Run);
             assert_eq!(plan(Visits { inserted: named("new"), ..Visits::default() }), Plan::Run);
         }
+    }
+
+    #[test]
+    fn a_rename_keeps_the_new_name_only_where_that_entry_is_the_steps_own() {
+        let is_mapped = |names: &[&str], mut visits: Visits| {
+            let steps: Vec<_> = names.iter().map(|&name| (name, FINDABLE, BEGUN)).collect();
+            visits.rename(&journal(&steps).steps, "old".into(), "new".into());
+            visits.renamed.contains_key("new")
+        };
+        for names in [&[][..], &["old"], &["old", "new"]] {
+            assert!(is_mapped(names, Visits::default()), "{names:?}");
+        }
+        assert!(!is_mapped(&["new"], Visits::default()));
+        assert!(is_mapped(
+            &["new"],
+            Visits { dropped: ["new".into()].into(), ..Visits::default() }
+        ));
+        let renamed = [("newer".into(), "new".into())].into();
+        assert!(is_mapped(&["new"], Visits { renamed, ..Visits::default() }));
+    }
+
+    #[test]
+    fn an_inserted_step_leaves_the_entries_that_are_still_ahead() {
+        let left = |last| {
+            let mut journal =
+                journal(&[("a", FINDABLE, Progress::NotApplied), ("b", FINDABLE, last)]);
+            forget_skipped(&mut journal, &Visits::default(), "new");
+            journal.steps.len()
+        };
+        assert_eq!((left(BEGUN), left(Progress::NotApplied)), (2, 0));
+    }
+
+    #[test]
+    fn patience_doubles_up_to_a_lease() {
+        let seconds = |failures| patience(Duration::from_secs(32), failures).as_secs();
+        assert_eq!([0, 1, 2, 3, 6, u32::MAX].map(seconds), [1, 1, 2, 4, 32, 32]);
     }
 
     #[test]

@@ -117,7 +117,10 @@ impl Hold {
     /// Records `outcome`, with `reply` if it is committed.
     pub(super) async fn finish(&self, outcome: Outcome, reply: Bytes) -> Settled {
         match &self.kind {
-            Kind::Lease(_) => lease::finish(&self.writer, outcome, reply).await,
+            Kind::Lease(lease) => {
+                lease.saves.iter().for_each(|saves| saves.close());
+                lease::finish(&self.writer, outcome, reply).await
+            }
             Kind::Transaction(transaction) => {
                 Box::pin(transaction.finish(&self.writer, outcome, reply)).await
             }
@@ -185,6 +188,19 @@ impl Hold {
         }
     }
 
+    /// Waits until the attempt's outcome is about to be written.
+    pub(super) async fn until_finishing(&self) {
+        match self.saves() {
+            Some(saves) => saves.until_closed().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Has the handler polled again, which a step in another task cannot otherwise cause.
+    pub(super) fn wake(&self) {
+        self.saves().into_iter().for_each(saves::Saves::wake_keeper);
+    }
+
     pub(super) async fn begin_step(&self) -> Result<StepTransaction<'_>, StepTransactionError> {
         let lease = self.lease().ok_or(StepTransactionError::NotOffered)?;
         StepTransaction::begin(lease, &self.writer).await
@@ -194,14 +210,16 @@ impl Hold {
         self.lease().is_none_or(|lease| lease.has_lapsed(&self.writer))
     }
 
-    /// What is left of the quiet period of the step at `position`. As with the lease, a tenth of the
+    /// What is left of the quiet period of the step `name`. As with the lease, a tenth of the
     /// time that this process has counted is not trusted.
-    pub(super) fn quiet_left(&self, position: usize, quiet_period: Duration) -> Duration {
+    pub(super) fn quiet_left(&self, name: &str, quiet_period: Duration) -> Duration {
         let now = self
             .read_at
             .as_deref()
             .map_or(0, |(at, since)| at + (since.elapsed() / 10 * 9).as_micros() as u64);
-        self.inspect(|data| data.steps()[position].quiet_left(quiet_period, now))
+        self.inspect(|data| {
+            data.step(name).map_or(quiet_period, |step| step.quiet_left(quiet_period, now))
+        })
     }
 
     fn lease(&self) -> Option<&Lease> {

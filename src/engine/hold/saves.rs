@@ -4,7 +4,7 @@
 //! the handler has nothing more to do. So one step's value and the next one's intent share a write,
 //! steps that run side by side share theirs, and a step that is dropped cancels none.
 
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use tokio::sync::Notify;
 
@@ -15,6 +15,9 @@ pub(super) struct Saves {
     made: AtomicU32,
     on_asked: Notify,
     on_made: Notify,
+    /// Whether the keeper has gone, so that no more saves are made.
+    is_closed: AtomicBool,
+    on_closed: Notify,
 }
 
 /// Stands for all that had been asked for at one moment.
@@ -24,7 +27,20 @@ pub(super) struct Ticket(u32);
 impl Saves {
     pub(super) fn ask(&self) {
         self.asked.fetch_add(1, SeqCst);
+        self.wake_keeper();
+    }
+
+    pub(super) fn wake_keeper(&self) {
         self.on_asked.notify_waiters();
+    }
+
+    pub(super) fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+        self.on_closed.notify_waiters();
+    }
+
+    pub(super) async fn until_closed(&self) {
+        until(&self.on_closed, || self.is_closed.load(SeqCst)).await;
     }
 
     /// A write takes this before it looks at the record.

@@ -56,10 +56,10 @@ impl<'a> StepTransaction<'a> {
         self.transaction.connection().downcast_mut()
     }
 
-    /// Commits the step at `position` with its value.
+    /// Commits the step `name` with its value.
     pub(in crate::engine) async fn commit(
         self,
-        position: usize,
+        name: &str,
         value: Bytes,
     ) -> Result<(), StepTransactionError> {
         let Self { transaction, mut stored, lease, writer } = self;
@@ -67,14 +67,14 @@ impl<'a> StepTransaction<'a> {
         let (version, finished_at, renewal) =
             (Version::fresh(), unix_millis(), lease.begin_renewal());
         let mut data = writer.data().clone();
-        data.finish_step(position, Some(value.clone()), finished_at);
+        data.finish_step(name, Some(value.clone()), finished_at);
         let (records, write) =
             (&writer.context.records, writer.context.records.encode(&writer.id, &data, version));
 
         // From here on the commit may land unseen, even if this future is dropped.
         stored.may_be_stale = true;
         stored.unconfirmed_step =
-            Some(Box::new(UnconfirmedStep { version, position, value, finished_at }));
+            Some(Box::new(UnconfirmedStep { version, name: name.to_owned(), value, finished_at }));
         match records
             .commit(transaction.commit(&writer.id, expected, &write, HandlerWrites::Keep))
             .await
@@ -84,28 +84,26 @@ impl<'a> StepTransaction<'a> {
                 lease.end_renewal(renewal);
                 Ok(())
             }
-            Err(TransactionError::Escaped) => Err(escaped(writer, position)),
+            Err(TransactionError::Escaped) => Err(escaped(writer, name)),
             Err(_) => {
                 // A renewal finds the commit if it has landed, and otherwise keeps it from landing.
                 let _ = lease.renew(writer, &mut stored).await;
-                let is_finished = writer.data().steps()[position].progress != Progress::NotApplied;
+                let is_finished =
+                    writer.data().step(name).is_some_and(|step| step.finished_at.is_some());
                 is_finished.then_some(()).ok_or(StepTransactionError::Store)
             }
         }
     }
 
-    pub(in crate::engine) async fn rollback(
-        self,
-        position: usize,
-    ) -> Result<(), StepTransactionError> {
+    pub(in crate::engine) async fn rollback(self, name: &str) -> Result<(), StepTransactionError> {
         match within(self.writer.context.records.timeout, self.transaction.rollback()).await {
-            Some(Err(_)) => Err(escaped(self.writer, position)),
+            Some(Err(_)) => Err(escaped(self.writer, name)),
             _ => Ok(()),
         }
     }
 }
 
-fn escaped(writer: &Writer, position: usize) -> StepTransactionError {
-    writer.edit(|data| data.set_progress(position, Progress::Begun { stopped_at: None }));
+fn escaped(writer: &Writer, name: &str) -> StepTransactionError {
+    writer.edit(|data| data.set_progress(name, Progress::Begun { stopped_at: None }));
     StepTransactionError::Escaped
 }

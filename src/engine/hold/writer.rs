@@ -51,7 +51,7 @@ pub(super) struct Stored {
 pub(super) struct UnconfirmedStep {
     /// The version that the record has if the commit has landed.
     pub(super) version: Version,
-    pub(super) position: usize,
+    pub(super) name: String,
     pub(super) value: Bytes,
     pub(super) finished_at: u64,
 }
@@ -219,6 +219,7 @@ impl Writer {
                     if mem::take(&mut stored.has_claim) {
                         telemetry::record_vanished(&self.id);
                     }
+                    self.data().note_vanishing();
                     (stored.version, *write) = (None, self.snapshot());
                 }
                 Written::Locked => break,
@@ -233,7 +234,7 @@ impl Writer {
         (stored.version, stored.may_be_stale) = (Some(version), false);
         // Under any other version, that commit can no longer land.
         let step = stored.unconfirmed_step.take().filter(|step| step.version == version);
-        step.map(|step| self.data().finish_step(step.position, Some(step.value), step.finished_at))
+        step.map(|step| self.data().finish_step(&step.name, Some(step.value), step.finished_at))
             .is_some()
     }
 

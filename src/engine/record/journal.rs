@@ -17,7 +17,7 @@ pub(crate) struct Journal {
     pub(crate) attempt: u32,
     /// Whether a step has begun, or may have. From then on the key is bound to its content.
     pub(crate) has_begun: bool,
-    /// In the order in which they first began. None is ever removed.
+    /// In the order in which they first began. Only one that has had no effect is ever removed.
     pub(crate) steps: Vec<Step>,
     /// What the finisher needs to send the request again. Only the layer can read it.
     pub(crate) kept_request: Option<Bytes>,

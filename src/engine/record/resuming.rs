@@ -62,9 +62,10 @@ impl Data {
 
     /// Takes an operator's word on the step at `position`: its value, or `None` if it did not happen.
     pub(crate) fn settle_step(&mut self, position: usize, value: Option<Bytes>, now: u64) {
+        let name = self.steps()[position].name.clone();
         match value {
-            Some(value) => self.finish_step(position, Some(value), now),
-            None => self.set_progress(position, Progress::NotApplied),
+            Some(value) => self.finish_step(&name, Some(value), now),
+            None => self.set_progress(&name, Progress::NotApplied),
         }
         if self.phase == Phase::Unconfirmed(Doubt::StepInDoubt) && self.blocking_step().is_none() {
             self.phase = Phase::Interrupted;
@@ -95,51 +96,54 @@ impl Data {
         self.journal.get_or_insert_default().has_begun = true;
     }
 
-    /// Enters a step that is about to run, and gives its position. `now` is in milliseconds.
+    /// Enters a step that is about to run. `now` is in milliseconds.
     ///
-    /// It has had no effect yet. Its entry is there to keep the journal in the order of the handler.
-    pub(crate) fn enter_step(&mut self, name: &str, kind: Kind, now: u64) -> usize {
+    /// A transaction step has no effect until it commits. Its entry is there for the steps after it.
+    pub(crate) fn enter_step(&mut self, name: &str, kind: Kind, now: u64) {
         let journal = self.journal.get_or_insert_default();
         journal.has_begun = true;
-        let step = Step {
-            name: name.to_owned(),
-            kind,
-            progress: Progress::NotApplied,
-            started_at: now,
-            finished_at: None,
+        let progress = match kind {
+            Kind::Transaction => Progress::NotApplied,
+            _ => Progress::Begun { stopped_at: None },
         };
+        let step =
+            Step { name: name.to_owned(), kind, progress, started_at: now, finished_at: None };
         match journal.position(name) {
-            Some(position) => {
-                let earlier = &mut journal.steps[position];
-                // A repeatable step may have had its effect in an earlier attempt.
-                let progress = if kind == Kind::Repeatable {
-                    earlier.progress.clone()
-                } else {
-                    Progress::NotApplied
-                };
-                *earlier = Step { progress, ..step };
-                position
-            }
-            None => {
-                journal.steps.push(step);
-                journal.steps.len() - 1
-            }
+            Some(position) => journal.steps[position] = step,
+            None => journal.steps.push(step),
         }
     }
 
-    pub(crate) fn set_progress(&mut self, position: usize, progress: Progress) {
-        if let Some(journal) = &mut self.journal {
-            journal.steps[position].progress = progress;
+    pub(crate) fn set_progress(&mut self, name: &str, progress: Progress) {
+        if let Some(step) = self.step_mut(name) {
+            step.progress = progress;
         }
     }
 
     /// Records that a step has had its effect, with its value unless that is lost. An operation that
     /// is getting somewhere starts its counts of failures and tries afresh.
-    pub(crate) fn finish_step(&mut self, position: usize, value: Option<Bytes>, now: u64) {
-        let Some(journal) = &mut self.journal else { return };
-        let step = &mut journal.steps[position];
+    pub(crate) fn finish_step(&mut self, name: &str, value: Option<Bytes>, now: u64) {
+        let Some(step) = self.step_mut(name) else { return };
         (step.progress, step.finished_at) =
             (value.map_or(Progress::ValueLost, Progress::Finished), Some(now));
         self.start_counts_afresh();
+    }
+
+    /// Takes note that the store no longer has this record, which its owner is about to put back.
+    ///
+    /// Once an attempt has stopped, others may have finished its operation, and their response may have
+    /// expired. The finisher would then repeat their steps, with nobody asking.
+    pub(crate) fn note_vanishing(&mut self) {
+        if !matches!(self.phase, Phase::InFlight { .. }) {
+            self.journal.iter_mut().for_each(|journal| journal.kept_request = None);
+        }
+    }
+
+    pub(crate) fn step(&self, name: &str) -> Option<&Step> {
+        self.steps().iter().find(|step| step.name == name)
+    }
+
+    fn step_mut(&mut self, name: &str) -> Option<&mut Step> {
+        self.journal.as_mut()?.steps.iter_mut().find(|step| step.name == name)
     }
 }

@@ -74,11 +74,12 @@ impl Steps {
             let step = match start(&self.0, &name, Kind::Repeatable).await? {
                 Start::Finished(value) => return Ok(Ok(value)),
                 Start::Run(step) => step,
-                Start::LookUp(..) => return Err(Cause::KindChanged),
+                Start::LookUp(_) => return Err(Cause::KindChanged),
             };
-            let (position, key) = (step.enter().await, self.0.derived_key(&name));
+            step.enter().await;
+            let key = self.0.derived_key(&name);
             match step.poll(async { run(&key).await }).await {
-                Ok(value) => step.finish(position, value).map(Ok),
+                Ok(value) => step.finish(value).map(Ok),
                 Err(error) => Ok(Err(error)),
             }
         };
@@ -103,12 +104,12 @@ impl Steps {
         OnceStep::new(&self.0, name, async move { run(&key).await })
     }
 
-    /// A step that writes to the store's own PostgreSQL or SQLite database. Its writes and its value
-    /// commit together, so after an interruption or an error it simply runs again.
+    /// A step that writes to the store's own SQL database. Its writes and its value commit
+    /// together, so after an interruption or an error it simply runs again.
     ///
-    /// `C` is what the store's driver lends: with sqlx, `PgConnection` or `SqliteConnection`. Do not
-    /// commit or roll it back; an `Err` rolls back. The lease is not renewed while the step runs, so keep
-    /// it well under half of the lease.
+    /// `C` is what the store's driver lends, such as `PgConnection` or `SqliteConnection`. Do not commit
+    /// or roll it back; an `Err` rolls back. The lease is not renewed while the step runs, so keep it well
+    /// under half of the lease.
     pub async fn transaction<C: Any, T, E>(
         &self,
         name: impl Into<String>,
@@ -122,21 +123,21 @@ impl Steps {
             let step = match start(&self.0, &name, Kind::Transaction).await? {
                 Start::Finished(value) => return Ok(Ok(value)),
                 Start::Run(step) => step,
-                Start::LookUp(..) => return Err(Cause::KindChanged),
+                Start::LookUp(_) => return Err(Cause::KindChanged),
             };
-            let position = step.enter().await;
+            step.enter().await;
             let mut transaction = step.attempt.hold().begin_step().await?;
             let connection =
                 transaction.connection().ok_or(Cause::OtherDriver(type_name::<C>()))?;
             let result = step.poll(async { run(connection).await }).await;
             let encoded = result.as_ref().ok().map(|value| step.encode(value));
             match encoded {
-                Some(Ok(json)) => transaction.commit(position, json).await?,
+                Some(Ok(json)) => step.commit(transaction, json).await?,
                 Some(Err(cause)) => {
-                    transaction.rollback(position).await?;
+                    transaction.rollback(&name).await?;
                     return Err(Cause::ValueRefused(cause));
                 }
-                None => transaction.rollback(position).await?,
+                None => transaction.rollback(&name).await?,
             }
             Ok(result)
         };
@@ -146,10 +147,12 @@ impl Steps {
     /// Declares that the step now called `to` used to be called `from`. Call it before the first step.
     ///
     /// The step keeps its old name in the journal, and so its old key. Replicas from before and after
-    /// the deploy therefore agree on it, and removing this line later is another rename.
+    /// the deploy therefore agree on it, and removing this line later is another rename. An operation
+    /// that ran the step under its new name, before this was declared, keeps that name.
     pub fn renamed(&self, from: impl Into<String>, to: impl Into<String>) -> &Self {
-        let from = self.recorded_name(from.into());
-        self.0.visits().renamed.insert(to.into(), from);
+        let (from, to) = (self.recorded_name(from.into()), to.into());
+        let mut visits = self.0.visits();
+        self.0.hold().inspect(|data| visits.rename(data.steps(), from, to));
         self
     }
 

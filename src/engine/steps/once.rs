@@ -71,12 +71,12 @@ where
             let step = match (start(attempt, &name, kind).await?, look_up) {
                 (Start::Finished(value), _) => return Ok(Ok(value)),
                 (Start::Run(step), _) => step,
-                (Start::LookUp(..), None) => return Err(Cause::InDoubt),
-                (Start::LookUp(step, position), Some((quiet_period, find))) => {
+                (Start::LookUp(_), None) => return Err(Cause::InDoubt),
+                (Start::LookUp(step), Some((quiet_period, find))) => {
                     // This is measured first, because a call can land while the look-up is under way.
-                    let quiet_left = attempt.hold().quiet_left(position, quiet_period);
+                    let quiet_left = attempt.hold().quiet_left(&name, quiet_period);
                     match step.poll(find).await {
-                        Ok(Some(value)) => return step.finish(position, value).map(Ok),
+                        Ok(Some(value)) => return step.finish(value).map(Ok),
                         Ok(None) if quiet_left.is_zero() => {}
                         Ok(None) => return Err(Cause::QuietPeriod(quiet_left)),
                         Err(error) => return Ok(Err(error)),
@@ -84,12 +84,12 @@ where
                     step
                 }
             };
-            let position = step.enter().await;
+            step.enter().await;
             match step.poll(effect).await {
-                Ok(value) => step.finish(position, value).map(Ok),
+                Ok(value) => step.finish(value).map(Ok),
                 Err(error) => {
                     if had_no_effect.is_some_and(|had_no_effect| had_no_effect(&error)) {
-                        step.record(position, Progress::NotApplied);
+                        step.record(Progress::NotApplied);
                     }
                     Ok(Err(error))
                 }

@@ -15,9 +15,10 @@ use tokio::time::sleep;
 use crate::engine::{
     attempt::{Attempt, AttemptId},
     halt::{Cause, Halt, Unstorable},
+    hold::{StepTransaction, StepTransactionError},
     outcome::Mode,
     record::{Kind, Progress},
-    step_plan::{Plan, plan},
+    step_plan::{Plan, forget_skipped, patience, plan},
     timing::unix_millis,
 };
 
@@ -36,8 +37,8 @@ pub(super) struct Running<'a> {
 
 pub(super) enum Start<'a, T> {
     Finished(T),
-    /// The step at this position is in doubt.
-    LookUp(Running<'a>, usize),
+    /// It is in doubt.
+    LookUp(Running<'a>),
     Run(Running<'a>),
 }
 
@@ -49,13 +50,21 @@ pub(super) async fn or_halt<T>(
     name: &str,
     step: impl Future<Output = Result<T, Cause>>,
 ) -> T {
-    match step.await {
-        Ok(result) => result,
-        Err(cause) => {
-            attempt.halt(Halt { step: name.to_owned(), cause });
-            pending().await
-        }
+    tokio::select! {
+        biased;
+        // A spawned step can outlive its attempt, and its open transaction would block the last write.
+        () = attempt.hold().until_finishing() => {}
+        result = step => match result {
+            Ok(result) => return result,
+            Err(cause) => halt(attempt, name, cause),
+        },
     }
+    pending().await
+}
+
+fn halt(attempt: &Attempt, name: &str, cause: Cause) {
+    attempt.halt(Halt { step: name.to_owned(), cause });
+    attempt.hold().wake();
 }
 
 pub(super) async fn start<'a, T: DeserializeOwned>(
@@ -72,9 +81,9 @@ pub(super) async fn start<'a, T: DeserializeOwned>(
     if !attempt.visits().reached.insert(name.to_owned()) {
         return Err(Cause::NameUsedTwice);
     }
-    let settings = &attempt.hold().context().settings;
-    // Nothing tells a sequential handler from one whose other branch is slow, but for time.
-    let (patience, mut waited) = (settings.lease / 30, Duration::ZERO);
+    let hold = attempt.hold();
+    let patience = patience(hold.context().settings.lease, hold.inspect(|data| data.failures));
+    let mut waited = Duration::ZERO;
     loop {
         let Some((plan, others_run)) = next_plan(attempt, name, kind) else {
             return pending().await;
@@ -86,9 +95,7 @@ pub(super) async fn start<'a, T: DeserializeOwned>(
                     .map(Start::Finished)
                     .map_err(|_| Cause::Undecodable(type_name::<T>()));
             }
-            Plan::LookUp(position) => {
-                return Ok(Start::LookUp(Running::new(attempt, name, kind), position));
-            }
+            Plan::LookUp => return Ok(Start::LookUp(Running::new(attempt, name, kind))),
             Plan::Run => return Ok(Start::Run(Running::new(attempt, name, kind))),
             Plan::Halt(cause) => return Err(cause),
             Plan::WaitFor(missed) if waited >= patience => return Err(Cause::Missed(missed)),
@@ -118,31 +125,48 @@ impl<'a> Running<'a> {
         Self { attempt, name, kind }
     }
 
-    /// Enters the step in the journal, and gives its position when it may have its effect.
+    /// Enters the step in the journal, and returns when it may have its effect.
     ///
     /// By then the values of earlier steps are in the store, since this step may depend on them. So is
     /// the intent of a step that must not be repeated.
-    pub(super) async fn enter(&self) -> usize {
+    pub(super) async fn enter(&self) {
         let hold = self.attempt.hold();
-        let Some(position) = hold.edit(|data| data.enter_step(self.name, self.kind, unix_millis()))
-        else {
-            return pending().await;
+        let entered = {
+            let visits = self.attempt.visits();
+            hold.edit(|data| {
+                data.journal.iter_mut().for_each(|it| forget_skipped(it, &visits, self.name));
+                data.enter_step(self.name, self.kind, unix_millis());
+            })
         };
-        let mut intent = None;
+        if entered.is_none() {
+            return pending().await;
+        }
         if let Kind::Once { .. } = self.kind {
-            self.record(position, Progress::Begun { stopped_at: None });
-            intent = Some(Intent(self, position));
+            self.record(Progress::Begun { stopped_at: None });
+            // If it is dropped here, it has sent nothing.
+            or_if_dropped(hold.until_saved(), || self.record(Progress::NotApplied)).await;
+        } else {
+            hold.until_saved().await;
         }
-        hold.until_saved().await;
-        std::mem::forget(intent);
-        if self.kind == Kind::Repeatable {
-            hold.edit(|data| data.set_progress(position, Progress::Begun { stopped_at: None }));
-        }
-        position
     }
 
-    pub(super) fn record(&self, position: usize, progress: Progress) {
-        self.attempt.hold().edit_and_save(|data| data.set_progress(position, progress));
+    pub(super) fn record(&self, progress: Progress) {
+        self.attempt.hold().edit_and_save(|data| data.set_progress(self.name, progress));
+    }
+
+    /// Commits a transaction step. A handler that gives up on it meanwhile is halted, or it would go on
+    /// as if the writes had been undone.
+    pub(super) async fn commit(
+        &self,
+        transaction: StepTransaction<'_>,
+        value: Bytes,
+    ) -> Result<(), StepTransactionError> {
+        let give_up = || {
+            if self.attempt.is_running() {
+                halt(self.attempt, self.name, Cause::CommitDropped);
+            }
+        };
+        or_if_dropped(transaction.commit(self.name, value), give_up).await
     }
 
     /// Polls the application's closure, while the attempt holds its key.
@@ -176,10 +200,12 @@ impl<'a> Running<'a> {
     }
 
     /// Records that the step has had its effect, even if its value cannot be stored.
-    pub(super) fn finish<T: Serialize>(&self, position: usize, value: T) -> Result<T, Cause> {
+    pub(super) fn finish<T: Serialize>(&self, value: T) -> Result<T, Cause> {
         let json = self.encode(&value);
         let stored = json.as_ref().ok().cloned();
-        self.attempt.hold().edit_and_save(|data| data.finish_step(position, stored, unix_millis()));
+        self.attempt
+            .hold()
+            .edit_and_save(|data| data.finish_step(self.name, stored, unix_millis()));
         json.map(|_| value).map_err(Cause::ValueLost)
     }
 }
@@ -187,14 +213,23 @@ impl<'a> Running<'a> {
 impl Drop for Running<'_> {
     fn drop(&mut self) {
         self.attempt.visits().running -= 1;
+        if self.attempt.must_stop() {
+            self.attempt.hold().wake();
+        }
     }
 }
 
-/// Takes back the intent of a step that is dropped before it has sent anything.
-struct Intent<'a>(&'a Running<'a>, usize);
-
-impl Drop for Intent<'_> {
-    fn drop(&mut self) {
-        self.0.record(self.1, Progress::NotApplied);
+/// Awaits `future`, and calls `instead` if it is dropped midway.
+async fn or_if_dropped<T>(future: impl Future<Output = T>, instead: impl FnOnce()) -> T {
+    struct Guard<F: FnOnce()>(Option<F>);
+    impl<F: FnOnce()> Drop for Guard<F> {
+        fn drop(&mut self) {
+            self.0.take().into_iter().for_each(|instead| instead());
+        }
     }
+
+    let mut guard = Guard(Some(instead));
+    let output = future.await;
+    guard.0 = None;
+    output
 }
