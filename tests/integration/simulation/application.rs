@@ -13,9 +13,10 @@ use super::{
     node::{Halt, Node, pass},
     plan::{
         Breach, CALM, Key, LEASE, MS, NAMES, Nesting, QUIET_PERIOD, RECONCILER_TIMEOUT,
-        RUN_TIMEOUT, STORE_TIMEOUT, Settler, Time, key_of, ms,
+        RUN_TIMEOUT, STORE_TIMEOUT, Settler, Time, ms,
     },
     settlers::{operate, reconcile},
+    steps,
 };
 
 /// Clients of all nodes come at about the same moments, so that they race.
@@ -86,7 +87,10 @@ fn layer(node: &Arc<Node>) -> IdempotencyLayer<Link> {
             .reconciler("charges", ms(QUIET_PERIOD), reconciler)
             .reconciler_timeout(ms(RECONCILER_TIMEOUT));
     }
-    layer
+    match plan.program {
+        Some(program) => steps::make_resumable(node, program, layer),
+        None => layer,
+    }
 }
 
 /// A client, who may not wait for the answer, or an operator.
@@ -108,17 +112,19 @@ async fn visit(node: &Arc<Node>, layers: &Layers, at: Time) {
 async fn audit(node: &Arc<Node>, layers: &Layers) {
     let last_arrival = node.observe(|world| world.last_arrival()).await;
     node.sleep_until(last_arrival).await;
-    for owner in node.observe(|world| world.database.holders()).await {
-        node.log(Event::LeftUnsettled(owner));
-    }
-    let unsettled = async || -> Vec<Key> {
-        let records = node.observe(|world| world.database.unsettled()).await;
-        records.iter().map(|(id, _)| key_of(id.scope(), id.key())).collect()
-    };
     let plan = node.plan;
+    if let Some(program) = &plan.program {
+        Box::pin(steps::leave_to_finishers(node, program, layers.main.engine())).await;
+    } else {
+        for owner in node.observe(|world| world.database.holders()).await {
+            node.log(Event::LeftUnsettled(owner));
+        }
+    }
+    let unsettled = async || node.observe(|world| world.database.unsettled_keys()).await;
     // No retry needs to come under the same outer key.
     let needs_operator = |&key: &Key| {
         plan.is_refund(key)
+            || plan.program.is_some()
             || plan.settler == Settler::Operator
             || (plan.settler == Settler::Retries && key >= NAMES.len())
     };

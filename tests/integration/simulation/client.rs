@@ -8,7 +8,7 @@ use http_body::Body;
 use http_body_util::{BodyExt, Full};
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_idempotency::{
-    Attempt, IdempotencyLayer, KeySource, Rejection,
+    Attempt, Code, IdempotencyLayer, KeySource, Rejection,
     headers::{IDEMPOTENCY_KEY, IDEMPOTENT_REPLAYED},
     job::{Job, JobError},
     layer::RequestBody,
@@ -25,6 +25,13 @@ use super::{
 };
 
 pub(super) const TENANT: HeaderName = HeaderName::from_static("x-tenant-id");
+
+/// Words in the answer of an attempt that a step has stopped, and what they count as.
+const HALTS: [(&str, &str); 3] = [
+    ("which this one has not reached", "step: stopped at one that it missed"),
+    ("could not begin or commit", "step: its transaction failed"),
+    ("while its transaction was committing", "step: dropped while it committed"),
+];
 
 type Message = http::Request<Full<Bytes>>;
 
@@ -46,9 +53,9 @@ pub(super) async fn send(node: &Arc<Node>, layers: &Layers, key: Key, amount: u3
     let answer = match node.plan.nesting {
         _ if node.plan.job == Some(key) => deliver_job(node.clone(), &layer, request, body).await,
         None => {
-            let node = node.clone();
-            let handler = service_fn(move |message| serve(node.clone(), message, request));
-            post(layer.layer(handler), message(key)).await
+            let host = node.clone();
+            let handler = service_fn(move |message| serve(host.clone(), message, request));
+            post(node, layer.layer(handler), message(key)).await
         }
         Some(Nesting::SameRecord) => {
             node.saw("nested: the same record");
@@ -93,24 +100,25 @@ async fn post_through(
     request: Request,
     message: Message,
 ) -> Answer {
-    let (node, inner) = (node.clone(), inner.clone());
+    let (host, inner) = (node.clone(), inner.clone());
     let between = service_fn(move |message: http::Request<RequestBody<Full<Bytes>>>| {
-        node.log_as_owner(Event::Entered);
-        let node = node.clone();
+        host.log_as_owner(Event::Entered);
+        let node = host.clone();
         let handler = service_fn(move |message| serve(node.clone(), message, request));
         inner.layer(handler).oneshot(message)
     });
-    post(outer.layer(between), message).await
+    post(node, outer.layer(between), message).await
 }
 
 pub(super) async fn post<B: Body<Error: Debug>>(
+    node: &Node,
     service: impl Service<Message, Response = Response<B>>,
     message: Message,
 ) -> Answer {
     let Ok(response) = service.oneshot(message).await else { return Answer::Failed };
     let is_own = !response.headers().contains_key(PASSED_ON);
     if let (Some(rejection), true) = (response.extensions().get::<Rejection>(), is_own) {
-        return understand(rejection);
+        return understand(node, rejection);
     }
     let is_replay = response.headers().contains_key(IDEMPOTENT_REPLAYED);
     read(&response.into_body().collect().await.unwrap().to_bytes(), is_replay)
@@ -125,20 +133,26 @@ async fn deliver_job(
     node.saw("jobs");
     let (scope, key) = NAMES[request.key];
     let job = Job::json(scope, key, body).name(node.plan.kind_of(request.key));
+    let worker = node.clone();
     let work = move |attempt| async move {
-        let response = handle(&node, &attempt, request).await?;
+        let response = handle(&worker, &attempt, request).await?;
         let Ok(body) = response.into_body().collect().await;
         Receipt::within(&body.to_bytes()).map(Receipt::text).ok_or(Broken)
     };
     match layer.engine().run(job, work).await {
         Ok(done) => read(done.value().as_bytes(), done.is_replay()),
-        Err(JobError::Rejected(rejection)) => understand(&rejection),
+        Err(JobError::Rejected(rejection)) => understand(&node, &rejection),
         Err(_) => Answer::Failed,
     }
 }
 
 /// One code serves for a claim that failed and for a commit that did, so only the words tell.
-fn understand(rejection: &Rejection) -> Answer {
+fn understand(node: &Node, rejection: &Rejection) -> Answer {
+    if let Some((_, label)) = HALTS.iter().find(|(words, _)| {
+        rejection.code() == Code::Interrupted && rejection.message().contains(words)
+    }) {
+        node.saw(label);
+    }
     match rejection.message() {
         text if text.starts_with("This request had no effect") => Answer::RolledBack,
         text if text.starts_with("This request may have run") => Answer::InDoubt,

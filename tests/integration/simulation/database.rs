@@ -11,7 +11,7 @@ use tower_idempotency::{
 
 use super::{
     history::{Event, History, Receipt},
-    plan::{Breach, TOMBSTONE_LIFE, Time, key_of, ms},
+    plan::{Breach, Key, TOMBSTONE_LIFE, Time, key_of, ms},
 };
 
 pub(super) struct Database {
@@ -26,6 +26,8 @@ pub(super) struct Database {
     ended: Vec<u32>,
     /// The owner of each write that has arrived from one.
     authors: Vec<(Version, usize)>,
+    /// The keys whose records were gone, were put back by an earlier owner, and have had no claim since.
+    pub(super) put_back: Vec<Key>,
     breach: Option<Breach>,
 }
 
@@ -95,6 +97,7 @@ impl Database {
             claims: vec![],
             ended: vec![],
             authors: vec![],
+            put_back: vec![],
             breach,
         }
     }
@@ -126,6 +129,10 @@ impl Database {
         let _clock = self.clock.enter();
         let entry = |id: &RecordId| Some((id.clone(), self.read(id).filter(Entry::is_unsettled)?));
         self.ids.iter().filter_map(entry).collect()
+    }
+
+    pub(super) fn unsettled_keys(&self) -> Vec<Key> {
+        self.unsettled().iter().map(|(id, _)| key_of(id.scope(), id.key())).collect()
     }
 
     /// The owners who wrote the unsettled records.
@@ -176,11 +183,20 @@ impl Database {
             self.claims.push(OpenClaim { transaction, id, version: write.version() });
             return Written::Applied;
         }
+        if self.breach == Some(Breach::StoreLosesRenewals) && matches!(role, Role::Renewal { .. }) {
+            return Written::Applied;
+        }
+        let (key, is_first) =
+            (key_of(id.scope(), id.key()), !found.is_some_and(|it| it.is_unsettled()));
+        if expected.is_none() && matches!(role, Role::Renewal { .. }) {
+            self.put_back.push(key);
+        }
         self.write(id, write, history);
         if let Role::Claim { owner } = role {
+            self.put_back.retain(|&other| other != key);
             history.push((
                 self.now,
-                Event::Claimed { owner, delay: self.now - sent_at, is_straggler },
+                Event::Claimed { owner, key, is_first, delay: self.now - sent_at, is_straggler },
             ));
         }
         Written::Applied
@@ -195,7 +211,7 @@ impl Database {
             Some(claim) => Some(claim.version),
             None => self.read(&id).map(|entry| entry.version()),
         };
-        if version != Some(expected) {
+        if version != Some(expected) && self.breach != Some(Breach::CommitIgnoresVersions) {
             history.push((self.now, Event::RolledBack(number)));
             return false;
         }

@@ -15,6 +15,7 @@ use super::{
     history::{Event, Receipt, Request},
     node::{Node, pass},
     plan::{Breach, MS, QUIET_PERIOD},
+    steps,
     transaction::Connection,
     world::{Charge, Parcel},
 };
@@ -42,6 +43,9 @@ enum Script {
 pub(super) async fn handle(node: &Node, attempt: &Attempt, request: Request) -> Ending {
     use Script::*;
 
+    if let Some(program) = &node.plan.program {
+        return steps::handle(node, program, attempt, request).await;
+    }
     let mut transaction = attempt.shared_transaction::<Connection>().ok();
     node.log(Event::Started(request, transaction.as_ref().map(|it| it.number)));
     node.log_as_owner(Event::Entered);

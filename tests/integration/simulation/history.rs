@@ -4,7 +4,10 @@
 
 use tower_idempotency::Code;
 
-use super::plan::{Key, Time};
+use super::{
+    plan::{Key, Time},
+    steps::{Finding, Step, StepEvent},
+};
 
 pub(super) type History = Vec<(Time, Event)>;
 
@@ -80,6 +83,9 @@ pub(super) enum Event {
     /// The store applied the first write of `owner`, this long after it was sent.
     Claimed {
         owner: usize,
+        key: Key,
+        /// Whether the key had no unsettled record.
+        is_first: bool,
         delay: Time,
         /// Whether another of its writes, or a copy of this one, had arrived before.
         is_straggler: bool,
@@ -101,6 +107,14 @@ pub(super) enum Event {
     Released {
         owner: usize,
     },
+    Step(Request, Step, StepEvent),
+    Found(Key, Step, Finding),
+    /// Every node has drained, the store is back, and no attempt can go on with this key.
+    NeedsOperator(Key),
+    /// The finishers have nothing more to do for this key.
+    LeftByFinishers(Key),
+    /// A handler met a panic that was not its own.
+    Panicked,
     /// The faults are over, every key has a final response, and nothing is unsettled.
     Settled,
     /// Something that is only counted, on this node.
@@ -125,6 +139,11 @@ impl Event {
             Self::WriteFailed(_) => "store: a response's write failed",
             Self::Crashed(_) => "node: crashed",
             Self::Asked(_) => "reconciliations",
+            Self::Step(.., StepEvent::Applied) => "effects: once and transaction steps",
+            Self::Step(.., StepEvent::Unsent) => "once: failed with no effect",
+            Self::Step(.., StepEvent::Unstorable) => "step: its value cannot be stored",
+            Self::Found(.., Finding::AbsentAtLookUp) => "look-up: absent",
+            Self::LeftByFinishers(_) => "keys left to finishers",
             Self::Saw(_, label) => label,
             _ => return None,
         })

@@ -5,6 +5,7 @@ use tower_idempotency::Code;
 use super::{
     history::{Answer, Event, Receipt, Request},
     plan::{Key, MS, Nesting, Plan, STORE_TIMEOUT, TOMBSTONE_LIFE, Time, inner_key},
+    steps,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,10 +36,33 @@ pub(super) enum Invariant {
     /// However long the store was away, no key is left unknown whose owner is alive and has either
     /// its handler's result or never called it.
     NothingKnownIsLost,
-    /// A reconciler is asked only about the routes and jobs that it is bound to.
+    /// A reconciler is asked only about the routes and jobs that it is bound to, and never about steps.
     ReconcilerKeepsToItsRoutes,
     /// Once the faults end, every node drains and every key gets a final response.
     EveryKeySettles,
+    /// The engine does not panic in a step.
+    NoPanic,
+    /// A once or transaction step has at most one effect, whatever a deploy calls it.
+    StepAppliedOnce,
+    /// A once step runs again only after its error, a look-up or an operator has said that it had
+    /// no effect.
+    NoBlindStep,
+    /// No response is stored while a once step is in doubt, or by a handler that does not know that
+    /// its transaction committed. No effect comes after it.
+    NoEffectIsOverlooked,
+    /// A step gives only a value that one of its runs made, with that run's effect.
+    ValueIsReal,
+    /// A step's value does not change once a later step or a stored response is built on it.
+    UsedValueStays,
+    /// A step has the same key in every attempt, and no other step has that key.
+    StepKeepsItsKey,
+    /// Once a step has begun, no attempt starts with other content.
+    BegunStaysBound,
+    /// Finishers bring every request that has begun a step to its response, without its client.
+    BegunIsFinished,
+    /// Only these leave an operation to an operator: an interrupted once step without a look-up, a
+    /// value that cannot be stored, and a response that ignores a once step.
+    OperatorOnlyByDesign,
 }
 
 /// The invariants that `history` breaks, each with the index of the event that does so.
@@ -47,15 +71,18 @@ pub(super) fn check(plan: &Plan, history: &[(Time, Event)]) -> Vec<(Invariant, u
         retention: plan.retention.map(|time| time * MS),
         has_leases: plan.transactions < 100 || plan.nesting == Some(Nesting::OwnKey),
         refund: plan.refund,
+        is_resumable: plan.program.is_some(),
         ..Past::default()
     };
-    let mut broken = Vec::new();
+    let (mut broken, mut steps) = (Vec::new(), plan.program.map(steps::Past::new));
     for (index, &(time, event)) in history.iter().enumerate() {
-        past.add(time, event, |invariant, holds| {
+        let mut require = |invariant, holds: bool| {
             if !holds {
                 broken.push((invariant, index));
             }
-        });
+        };
+        past.add(time, event, &mut require);
+        steps.iter_mut().for_each(|steps| steps.add(event, &mut require));
     }
     if !past.is_settled {
         broken.push((Invariant::EveryKeySettles, history.len().saturating_sub(1)));
@@ -68,6 +95,7 @@ struct Past {
     retention: Option<Time>,
     has_leases: bool,
     refund: Option<Key>,
+    is_resumable: bool,
     /// The owners who can answer for their claims, each with its node.
     living: Vec<(usize, usize)>,
     /// The owners who cannot know their effect.
@@ -102,7 +130,10 @@ impl Past {
                 // A handler whose session is already lost can do no harm.
                 let is_cleared = transaction.is_some_and(|it| self.rolled_back.contains(&it));
                 let is_safe = |earlier: &Attempt| earlier.is_cleared && !earlier.has_effect;
-                require(NoBlindRerun, is_cleared || self.rivals(request, now).all(is_safe));
+                require(
+                    NoBlindRerun,
+                    self.is_resumable || is_cleared || self.rivals(request, now).all(is_safe),
+                );
                 require(RejectedNeverRuns, !self.told_not_run.contains(&request));
                 self.attempts.push(Attempt {
                     request,
@@ -163,6 +194,7 @@ impl Past {
             Event::Answered(_, Answer::Rejected(Code::ReconcileRequired)) => {
                 require(TransactionsLeaveNoDoubt, self.has_leases);
             }
+            Event::Answered(_, Answer::Rejected(Code::Interrupted)) if self.is_resumable => {}
             Event::Answered(request, Answer::Rejected(code)) => {
                 let differs = |r: &Request| r.key == request.key && r.amount != request.amount;
                 require(NoFalseConflict, code != Code::KeyReused || self.sent.iter().any(differs));
@@ -177,10 +209,11 @@ impl Past {
                 let is_alive = self.living.iter().any(|living| living.0 == owner);
                 require(NothingKnownIsLost, !is_alive || self.in_doubt.contains(&owner));
             }
-            Event::Asked(key) => {
-                require(ReconcilerKeepsToItsRoutes, self.refund != Some(inner_key(key)))
-            }
-            Event::Claimed { owner, delay, is_straggler } => {
+            Event::Asked(key) => require(
+                ReconcilerKeepsToItsRoutes,
+                !self.is_resumable && self.refund != Some(inner_key(key)),
+            ),
+            Event::Claimed { owner, delay, is_straggler, .. } => {
                 // Its owner may have had an answer, and then has no reason to look again.
                 if is_straggler {
                     self.living.retain(|living| living.0 != owner);
@@ -193,7 +226,12 @@ impl Past {
             Event::Releasing { owner } => self.released.retain(|&other| other != owner),
             Event::Released { owner } => self.released.push(owner),
             Event::Settled => self.is_settled = true,
+            Event::Panicked => require(NoPanic, false),
             Event::Answered(_, Answer::InDoubt) | Event::Saw(..) => {}
+            Event::Step(..)
+            | Event::Found(..)
+            | Event::NeedsOperator(_)
+            | Event::LeftByFinishers(_) => {}
         }
     }
 

@@ -9,8 +9,8 @@ use tokio::sync::oneshot;
 use tower_idempotency::{
     Store, async_trait,
     store::{
-        Entry, Page, Query, RecordId, StoreError, TransactionClaim, TransactionalStore, Version,
-        Write, Written,
+        Entry, OpenTransaction, Page, Query, RecordId, StoreError, TransactionClaim,
+        TransactionalStore, Version, Write, Written,
     },
 };
 
@@ -196,12 +196,21 @@ impl Store for Link {
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
-        assert!(query.unsettled_only(), "only sweeps list");
+        assert!(query.unsettled_only(), "only sweeps and finishers list");
         self.call(Call::ListUnsettled).await
     }
 
     async fn purge(&self) -> Result<u64, StoreError> {
         unreachable!("no operator here purges")
+    }
+
+    async fn begin_transaction(&self) -> Result<Option<Box<dyn OpenTransaction>>, StoreError> {
+        let (transaction, fate) = (Transaction::new(self.node.clone()), self.fate());
+        let (reply, answer) = oneshot::channel();
+        _ = reply.send(());
+        self.hear(fate.heard.and(Some(answer)), fate).await?;
+        transaction.risk_losing_session();
+        Ok(Some(Box::new(transaction)))
     }
 
     fn reads_are_cheap(&self) -> bool {

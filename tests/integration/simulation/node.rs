@@ -23,17 +23,17 @@ use tokio::{
 use super::{
     application,
     history::{Event, History},
-    plan::{Breach, CALM, END, MS, OutageKind, Plan, Time, ms, pick},
+    plan::{Breach, CALM, END, Family, MS, OutageKind, Plan, Time, ms, pick},
     transaction::Sessions,
     world::World,
 };
 
 /// Runs one seed, and gives its history in the order of time.
-pub(super) fn run(seed: u64, breach: Option<Breach>) -> (Plan, History) {
+pub(super) fn run(family: Family, seed: u64, breach: Option<Breach>) -> (Plan, History) {
     // The engine's jitter comes from this thread's generator.
     fastrand::seed(seed);
     let mut rng = Rng::with_seed(seed);
-    let (plan, clock) = (Plan::draw(&mut rng, breach), paused_runtime());
+    let (plan, clock) = (Plan::draw(&mut rng, family, breach), paused_runtime());
     let world = Arc::new(Mutex::new(World::new(plan, rng, clock.handle().clone())));
     let mut processes: Vec<_> = (0..plan.nodes).map(|n| Process::start(&world, n, 0)).collect();
     loop {

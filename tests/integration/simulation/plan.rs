@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::steps::Program;
+
 /// Microseconds since the run began, by the store's clock.
 pub(super) type Time = u64;
 
@@ -52,6 +54,15 @@ pub(super) const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
 
+/// Each has seeds of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Family {
+    Leases,
+    /// Some requests or all are served in transactional mode.
+    Transactions,
+    Steps,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Plan {
     pub(super) nodes: usize,
@@ -60,6 +71,8 @@ pub(super) struct Plan {
     pub(super) job: Option<Key>,
     /// The percentage of requests that are served in transactional mode, on the same keys.
     pub(super) transactions: u32,
+    /// The steps of the handler, if it is resumable.
+    pub(super) program: Option<Program>,
     pub(super) nesting: Option<Nesting>,
     /// The key, if any, of a refund. The reconciler knows only of charges.
     pub(super) refund: Option<Key>,
@@ -132,26 +145,31 @@ pub(super) enum Breach {
     StoreDropsTombstones,
     StoreHidesUnsettled,
     StoreDeniesSending,
+    StoreLosesRenewals,
+    CommitIgnoresVersions,
     CommitDropsRecord,
     CommitDropsWrites,
     ReconcilerLies,
     ReconcilerIsUnbound,
     ChargeOutlastsQuietPeriod,
     ClockRunsSlow,
+    FailedLookUpMeansAbsent,
+    EveryErrorMeansNoEffect,
+    OperatorForgetsSteps,
 }
 
 impl Plan {
-    pub(super) fn draw(rng: &mut Rng, breach: Option<Breach>) -> Self {
+    pub(super) fn draw(rng: &mut Rng, family: Family, breach: Option<Breach>) -> Self {
         let keys = pick(rng, [1, 1, 2, 2, 3]);
+        let nesting = [None, None, None, Some(Nesting::SameRecord), Some(Nesting::OwnKey)];
         Self {
             nodes: pick(rng, [2, 2, 3]),
             keys,
             job: (rng.u8(..3) == 0).then(|| rng.usize(..keys)),
-            transactions: pick(rng, [0, 0, 0, 40, 60, 100]),
-            nesting: pick(
-                rng,
-                [None, None, None, Some(Nesting::SameRecord), Some(Nesting::OwnKey)],
-            ),
+            transactions: if family == Family::Transactions { pick(rng, [40, 60, 100]) } else { 0 },
+            program: (family == Family::Steps).then(|| Program::draw(rng)),
+            nesting: pick(rng, nesting)
+                .filter(|&it| family != Family::Steps || it == Nesting::SameRecord),
             refund: (rng.u8(..4) == 0).then(|| rng.usize(..keys)),
             settler: pick(
                 rng,

@@ -12,6 +12,7 @@ use super::{
     history::{Event, Receipt},
     node::{Node, pass},
     plan::{Breach, Key, QUIET_PERIOD, key_of, ms, name_of},
+    steps,
 };
 
 /// Says what the provider has now, and leaves the quiet period to the engine.
@@ -51,6 +52,9 @@ pub(super) async fn reconcile(node: &Node, record: Record) -> Result<Resolution,
 
 /// Looks at one key, and settles or frees it where that is safe.
 pub(super) async fn operate(node: &Node, engine: &Engine, key: Key) {
+    if let Some(program) = &node.plan.program {
+        return steps::operate(node, program, engine, key).await;
+    }
     let kind = node.plan.kind_of(key);
     let (operator, (scope, key)) = (engine.operator(), &name_of(key));
     let Ok(Some(record)) = operator.record(scope, key).await else { return };

@@ -10,6 +10,7 @@ use super::{
     database::{Call, Database, Role},
     history::{Event, History, Request},
     plan::{Plan, Time},
+    steps::{self, StepEvent},
 };
 
 pub(super) struct World {
@@ -18,6 +19,7 @@ pub(super) struct World {
     pub(super) history: History,
     /// What the provider has taken so far.
     pub(super) charges: Vec<Charge>,
+    pub(super) calls: Vec<steps::Call>,
     /// How many nodes have no more clients and no more operations.
     pub(super) drained: usize,
     pub(super) database: Database,
@@ -36,6 +38,7 @@ pub(super) struct Charge {
 
 pub(super) enum Parcel {
     Charge(Charge),
+    Call(steps::Call),
     Store(Call),
 }
 
@@ -46,6 +49,7 @@ impl World {
             rng,
             history: Vec::with_capacity(256),
             charges: Vec::new(),
+            calls: Vec::new(),
             drained: 0,
             database: Database::new(clock, plan.breach),
             now: 0,
@@ -75,16 +79,17 @@ impl World {
         self.owners.iter().position(|&owner| owner == task)
     }
 
-    /// An attempt makes all its writes from one task, and the first of them is its claim.
+    /// An attempt makes all its writes from one task, and the first of them is its claim. Finishers and
+    /// operators write unsettled records too, but only a claim has a time to be sent by.
     pub(super) fn role_of(&mut self, task: task::Id, write: &Write) -> Role {
         match (self.owner(task), write.is_unsettled()) {
-            (None, true) => {
+            (None, true) if write.send_by().is_some() => {
                 self.owners.push(task);
                 Role::Claim { owner: self.owners.len() - 1 }
             }
             (Some(owner), false) => Role::Release { owner },
             (Some(owner), true) => Role::Renewal { owner },
-            (None, false) => Role::Other,
+            (None, _) => Role::Other,
         }
     }
 
@@ -97,6 +102,11 @@ impl World {
                 Parcel::Charge(charge) => {
                     self.history.push((arrival, Event::Charged(charge.request)));
                     self.charges.push(charge);
+                }
+                Parcel::Call(call) => {
+                    self.history
+                        .push((arrival, Event::Step(call.request, call.step, StepEvent::Applied)));
+                    self.calls.push(call);
                 }
                 Parcel::Store(call) => self.database.serve(arrival, call, &mut self.history),
             }

@@ -1,0 +1,146 @@
+//! The steps of a run's handler, and the deploy that changes them.
+
+use fastrand::Rng;
+
+use crate::simulation::plan::{CALM, Time, pick};
+
+/// Which effect a step has, whatever a release calls it.
+pub(in super::super) type Step = usize;
+
+/// The step that a deploy adds.
+const ADDED: Step = 4;
+
+pub(super) const STEP_NAMES: [&str; ADDED + 1] = ["a", "b", "c", "d", "added"];
+pub(super) const NEW_NAME: &str = "renamed";
+
+#[derive(Clone, Copy, Debug)]
+pub(in super::super) struct Program {
+    pub(super) kinds: [Kind; ADDED + 1],
+    length: usize,
+    /// The handler goes on if this step fails.
+    pub(super) optional: Option<Step>,
+    pub(super) fork: Option<Fork>,
+    deploy: Option<Deploy>,
+    /// Whether finishers run. Once the faults end, no client then comes back for what has begun.
+    pub(super) has_finishers: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// It has another value each time that it runs, as a time or a random number does.
+    Repeatable,
+    Once {
+        has_look_up: bool,
+    },
+    Transaction,
+}
+
+/// The steps `from..split` run beside the steps `split..to`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fork {
+    pub(super) from: usize,
+    pub(super) split: usize,
+    pub(super) to: usize,
+    /// For how many milliseconds the second branch works outside its steps first.
+    pub(super) lag: u64,
+    /// Whether an error in one branch drops the other.
+    pub(super) fails_fast: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Deploy {
+    change: Change,
+    /// If not, a second deploy declares it when the faults end.
+    is_declared: bool,
+    /// When it reaches each node. Until the last, retries go back and forth between releases.
+    reaches: [Time; 3],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Change {
+    Rename(Step),
+    Drop(Step),
+    InsertBefore(Step),
+    Append,
+}
+
+/// The handler as one node has it at one time.
+pub(super) struct Release {
+    pub(super) steps: Vec<(Step, &'static str)>,
+    pub(super) change: Option<Change>,
+    pub(super) is_declared: bool,
+}
+
+impl Program {
+    pub(in super::super) fn draw(rng: &mut Rng) -> Self {
+        use {Change::*, Kind::*};
+
+        let (findable, blind) = (Once { has_look_up: true }, Once { has_look_up: false });
+        let kinds =
+            [Repeatable, Repeatable, findable, findable, findable, blind, Transaction, Transaction];
+        let length = rng.usize(2..=ADDED);
+        let fork = (rng.u8(..3) == 0).then(|| Fork::draw(rng, length));
+        let step = rng.usize(..length);
+        let (change, is_declared) = match fork {
+            // Only a sequential handler is promised that a change is noticed.
+            Some(_) => (pick(rng, [Rename(step), Append]), true),
+            None => (
+                pick(rng, [Rename(step), Rename(step), Drop(step), InsertBefore(step), Append]),
+                rng.bool(),
+            ),
+        };
+        let deploy = Deploy { change, is_declared, reaches: [(); 3].map(|()| rng.u64(..CALM)) };
+        Self {
+            kinds: STEP_NAMES.map(|_| pick(rng, kinds)),
+            length,
+            optional: (rng.u8(..4) == 0).then(|| rng.usize(..length)),
+            fork,
+            deploy: rng.bool().then_some(deploy),
+            has_finishers: rng.bool(),
+        }
+    }
+
+    pub(super) fn release(&self, node: usize, now: Time) -> Release {
+        let mut steps: Vec<_> = STEP_NAMES.into_iter().enumerate().take(self.length).collect();
+        let Some(deploy) = self.deploy.filter(|deploy| deploy.reaches[node] <= now) else {
+            return Release { steps, change: None, is_declared: false };
+        };
+        match deploy.change {
+            Change::Rename(step) => steps[step].1 = NEW_NAME,
+            Change::Drop(step) => _ = steps.remove(step),
+            Change::InsertBefore(step) => steps.insert(step, (ADDED, STEP_NAMES[ADDED])),
+            Change::Append => steps.push((ADDED, STEP_NAMES[ADDED])),
+        }
+        Release {
+            steps,
+            change: Some(deploy.change),
+            is_declared: deploy.is_declared || now >= CALM,
+        }
+    }
+
+    /// The step that some release calls `name`.
+    pub(super) fn step_named(&self, name: &str) -> Step {
+        match self.deploy.map(|deploy| deploy.change) {
+            Some(Change::Rename(step)) if name == NEW_NAME => step,
+            _ => STEP_NAMES.iter().position(|&known| known == name).expect("a step's name"),
+        }
+    }
+
+    /// Whether a deploy gives `step` another name without saying so.
+    pub(super) fn is_renamed_silently(&self, step: Step) -> bool {
+        self.deploy.is_some_and(|it| it.change == Change::Rename(step) && !it.is_declared)
+    }
+}
+
+impl Fork {
+    fn draw(rng: &mut Rng, length: usize) -> Self {
+        let split = rng.usize(1..length);
+        Self {
+            from: rng.usize(..split),
+            split,
+            to: rng.usize(split + 1..=length),
+            lag: pick(rng, [0, 0, 2, 10]),
+            fails_fast: rng.bool(),
+        }
+    }
+}
