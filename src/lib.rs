@@ -92,7 +92,7 @@ pub use self::{
         reconciler_fn,
     },
     key::InvalidName,
-    layer::{BodyDigest, Dialect, IdempotencyLayer, KeepRequests, KeySource, Scope},
+    layer::{BodyDigest, Dialect, IdempotencyLayer, KeepRequests, KeySource, Scope, Streamed},
     rejection::{Code, Rejection},
     store::{MemoryStore, Store},
 };

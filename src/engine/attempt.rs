@@ -11,7 +11,7 @@ use super::{
     context::Context,
     halt::{Cause, Halt},
     hold::{Hold, WriteError},
-    outcome::{Effect, Ending, Exit, Marks, Mode, Outcome, Stop, judge},
+    outcome::{Effect, Ending, Exit, Marks, Mode, Outcome, Stop, UploadEvent, judge, would_commit},
     record::{CallerDigest, Step, derived_key, stable_key},
     rejections,
     step_plan::Visits,
@@ -220,11 +220,7 @@ impl Attempt {
     /// The outcome of this attempt, now that its handler has ended.
     pub(crate) fn end(&self, ending: Ending) -> Outcome {
         self.0.has_ended.store(true, Ordering::Relaxed);
-        let mut marks = *self.marks();
-        self.0.hold.inspect(|data| {
-            marks.has_begun |= data.has_begun_steps();
-            marks.has_step_in_doubt = data.steps().iter().any(Step::is_in_doubt);
-        });
+        let marks = self.marks_with_journal();
         // A handler can return after a halt, if it gives up waiting for the step that halted it.
         let halted = Ending::without_status(Exit::Stopped(Stop::Halted));
         let outcome =
@@ -235,6 +231,28 @@ impl Attempt {
             outer.marks().begin_work();
         }
         outcome
+    }
+
+    /// Whether `ending` commits, provided that the request's body is sound.
+    pub(crate) fn would_commit(&self, ending: Ending) -> bool {
+        would_commit(self.mode(), ending, self.marks_with_journal())
+    }
+
+    pub(crate) fn note_upload(&self, event: UploadEvent) {
+        let finished_steps = self.marks_with_journal().finished_steps;
+        let mut marks = self.marks();
+        marks.upload = marks.upload.after(event, finished_steps);
+    }
+
+    fn marks_with_journal(&self) -> Marks {
+        let mut marks = *self.marks();
+        self.0.hold.inspect(|data| {
+            marks.has_begun |= data.has_begun_steps();
+            marks.has_step_in_doubt = data.steps().iter().any(Step::is_in_doubt);
+            let finished = data.steps().iter().filter(|step| step.finished_at.is_some());
+            marks.finished_steps = finished.count() as u32;
+        });
+        marks
     }
 
     pub(super) fn visits(&self) -> MutexGuard<'_, Visits> {

@@ -41,11 +41,17 @@ impl Buffer {
         Ok(())
     }
 
+    /// Grows even past the limit, for work that cannot be turned away any more.
+    pub(crate) fn force_to(&mut self, size: usize) {
+        if size > self.counted {
+            self.quota.take(self.share, size - self.counted);
+            self.counted = size;
+        }
+    }
+
     /// Counts `bytes`, even past the limit, until the last clone of the result is dropped.
     pub(crate) fn hold(mut self, bytes: Bytes) -> Bytes {
-        let more = bytes.len().saturating_sub(self.counted);
-        self.quota.take(self.share, more);
-        self.counted += more;
+        self.force_to(bytes.len());
         Bytes::from_owner(Held { bytes, _buffer: self })
     }
 }

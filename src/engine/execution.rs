@@ -122,7 +122,9 @@ async fn settle<W: Work>(
         (None, _) if finished.outcome == Outcome::Unknown(Doubt::StepInDoubt) => {
             caller.send(Answer::Rejected(hold.unfinished()));
         }
-        (Some(rejection), _) => caller.send(Answer::Rejected(rejection)),
+        (Some(rejection), _) | (None, Delivery::Rejection(rejection)) => {
+            caller.send(Answer::Rejected(rejection));
+        }
         (None, Delivery::Whole(output)) => caller.answer(output),
         (None, Delivery::EndOfStream(forward)) => forward(),
         (None, Delivery::Nothing) => caller.send(Answer::Rejected(hold.unfinished())),

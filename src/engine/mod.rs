@@ -51,7 +51,7 @@ pub(crate) use self::{
     attempt::{AttemptId, Origin},
     buffers::Buffer,
     finishing::{Resend, Resumption},
-    outcome::{Ending, Exit, Mode, Outcome},
+    outcome::{Ending, Exit, Mode, Outcome, UploadEvent},
     record::{CallerDigest, Protocol, Request},
     records::Reading,
     rejections::{misconfigured, not_stored, unreadable},

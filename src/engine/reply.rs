@@ -1,12 +1,13 @@
-//! What retries are answered with, when it comes from someone other than the handler.
+//! What retries are answered with, when that is not the handler's own response.
 
 use std::fmt;
 
 use bytes::Bytes;
 
-use super::record::Protocol;
+use super::{attempt::Attempt, record::Protocol};
 
-/// The result of an operation that a reconciler or an operator found to be applied.
+/// What the retries of an operation get: the result that a reconciler or an operator found, or one that
+/// a handler gives in place of its own response.
 ///
 /// It must suit the record: [`http`](Self::http) or [`json`](Self::json) for an HTTP route,
 /// [`grpc`](Self::grpc) for a gRPC method, [`value`](Self::value) for a job. One that does not is
@@ -18,6 +19,25 @@ use super::record::Protocol;
 /// let response = http::Response::builder().status(201).body(r#"{"id":"ch_1"}"#)?;
 /// let resolution = Resolution::Applied(Reply::http(response).resource_id("ch_1"));
 /// # Ok::<(), http::Error>(())
+/// ```
+///
+/// # From a handler
+///
+/// In a response's extensions (with axum, as a response part) it is stored in that response's place, if
+/// the effect is committed. The first caller still gets the response, of which nothing is stored. If the
+/// reply does not suit the route or is too large, retries get `RESPONSE_NOT_STORED`.
+///
+/// ```
+/// # #[cfg(feature = "axum")] {
+/// use axum::{Json, http::StatusCode, response::IntoResponse};
+/// use serde_json::json;
+/// use tower_idempotency::Reply;
+///
+/// async fn create_token() -> impl IntoResponse {
+///     let for_retries = Reply::json(StatusCode::CREATED, &json!({"id": "tok_1"})).expect("it is JSON");
+///     (StatusCode::CREATED, for_retries, Json(json!({"id": "tok_1", "secret": "shown once"})))
+/// }
+/// # }
 /// ```
 #[derive(Clone)]
 #[must_use]
@@ -37,6 +57,23 @@ impl Reply {
     pub fn resource_id(mut self, id: impl Into<String>) -> Self {
         self.resource_id = Some(id.into());
         self
+    }
+
+    /// What to store for an `attempt` that has committed, and whose handler gave this for its retries.
+    pub(crate) fn adopt(&self, attempt: &Attempt) -> Option<Bytes> {
+        let hold = attempt.hold();
+        if let Some(id) = &self.resource_id {
+            attempt.set_resource_id(id);
+        }
+        let cause = if self.protocol != hold.inspect(|data| data.request.protocol) {
+            "it is of another protocol than the request"
+        } else if self.encoded.len() > hold.context().settings.max_response_size {
+            "it is larger than max_response_size"
+        } else {
+            return Some(self.encoded.clone());
+        };
+        tracing::error!(id = ?attempt.id(), cause, "a handler's reply for its retries is not stored");
+        None
     }
 }
 

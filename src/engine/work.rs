@@ -37,6 +37,8 @@ pub(crate) enum Delivery<T> {
     Whole(T),
     /// Forwards the end of a stream. Dropping it breaks the stream instead.
     EndOfStream(Box<dyn FnOnce() + Send>),
+    /// The request is at fault, and what the work answered does not stand.
+    Rejection(Rejection),
     /// The work left nothing to give, so the engine answers with a rejection.
     Nothing,
 }

@@ -9,6 +9,7 @@ use super::{
     config::Config,
     protocol::Call,
     stored::{Stored, decode},
+    stream::skip_seen_events,
 };
 use crate::{
     engine::{self, AttemptId, Effect, Record, not_stored, unreadable},
@@ -22,6 +23,7 @@ impl Config {
         record: &Record,
         reply: &Bytes,
         call: Call,
+        last_event: Option<&HeaderValue>,
     ) -> Result<Response<Buffered>, Rejection> {
         let mut response = match decode(reply).map_err(|cause| unreadable(record.id(), cause))? {
             Stored::Whole(response) => response,
@@ -35,6 +37,9 @@ impl Config {
             }
         };
         call.adapt_replay(&mut response).map_err(|cause| unreadable(record.id(), cause))?;
+        if let Some(id) = last_event {
+            skip_seen_events(&mut response, id);
+        }
         if let Some(rewrite) = &self.replay_hook {
             let trailers = response.body_mut().trailers.take();
             let plain = super::render::rewritten(response.map(|body| body.data), &**rewrite);

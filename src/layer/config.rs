@@ -25,6 +25,9 @@ pub(super) struct Config {
     pub(super) read_timeout: Duration,
     /// By `package.Service/Method`. These come before what descriptors say.
     pub(super) streams: HashMap<String, Streaming>,
+    pub(super) records_streams: bool,
+    /// `None` unless a body with a `Content-Digest` may stream to its handler.
+    pub(super) max_upload_size: Option<u64>,
     pub(super) classifier: Classifier,
     pub(super) stores_cookies: bool,
     pub(super) replay_hook: Option<Arc<ReplayHook>>,
@@ -44,6 +47,8 @@ impl Config {
             fingerprinter: Fingerprinter::new(),
             read_timeout: Duration::from_secs(30),
             streams: HashMap::new(),
+            records_streams: false,
+            max_upload_size: None,
             classifier: Classifier::default(),
             stores_cookies: false,
             replay_hook: None,

@@ -83,11 +83,18 @@ impl IntoResponse for ExtractError {
     }
 }
 
-impl IntoResponseParts for Effect {
-    type Error = Infallible;
+/// Lets a handler return these, which the layer reads from the response's extensions.
+macro_rules! response_parts {
+    ($($part:ty),*) => {$(
+        impl IntoResponseParts for $part {
+            type Error = Infallible;
 
-    fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
-        parts.extensions_mut().insert(self);
-        Ok(parts)
-    }
+            fn into_response_parts(self, mut parts: ResponseParts) -> Result<ResponseParts, Infallible> {
+                parts.extensions_mut().insert(self);
+                Ok(parts)
+            }
+        }
+    )*};
 }
+
+response_parts!(Effect, crate::Reply, crate::Streamed);

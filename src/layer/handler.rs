@@ -9,17 +9,18 @@ use tower_service::Service;
 
 use super::{
     RequestBody, ResponseBody,
-    body::{BoxError, Collector, Stop, StreamSender, Tail},
+    body::{BoxError, Stop, Tail},
     classify::Statement,
     config::Config,
     content::{BodyDigest, full_uri},
     protocol::{Call, grpc},
     stored,
-    stream::forward,
+    stream::Relay,
+    upload::Upload,
 };
 use crate::engine::{
-    self, Attempt, Buffer, Caller, Delivery, Ending, Exit, Finished, Mode, Outcome, Reading, Work,
-    within,
+    self, Attempt, Buffer, Caller, Delivery, Ending, Exit, Finished, Mode, Outcome, Reading, Reply,
+    Work,
 };
 use crate::{rejection::Rejection, store::RecordId};
 
@@ -41,9 +42,10 @@ impl<Inner, B> Handler<Inner, B> {
         let read_by_the_layer =
             config.key_source.headers().flatten().chain(config.scope.header_name());
         let read_by_the_layer = read_by_the_layer.chain(config.fingerprinter.get_headers());
-        let kept = match head.extensions.get::<BodyDigest>() {
-            Some(_) => Err("its body streams to the handler"),
-            None => keep.encode((head, full_uri(head), self.body.bytes()), read_by_the_layer),
+        let kept = if self.body.loan().is_some() || head.extensions.get::<BodyDigest>().is_some() {
+            Err("its body streams to the handler")
+        } else {
+            keep.encode((head, full_uri(head), self.body.bytes()), read_by_the_layer)
         };
         kept.inspect_err(|cause| {
             tracing::warn!(?id, cause, "a request is not kept for the finisher")
@@ -54,6 +56,7 @@ impl<Inner, B> Handler<Inner, B> {
     /// What the record keeps of this request.
     pub(super) fn request(&self, reading: &Reading) -> Result<engine::Request, Rejection> {
         let content = self.config.content(&self.head, self.body.bytes())?;
+        let content = self.body.loan().map_or(content, |loan| content.body_digest(loan.digest()));
         let fingerprinter = &self.config.fingerprinter;
         Ok(engine::Request::of(
             self.call.protocol(),
@@ -79,84 +82,111 @@ where
     async fn run(mut self, attempt: Attempt, caller: &mut Caller<Self>) -> Finished<Self::Output> {
         self.head.extensions.insert(attempt.clone());
         self.call.prepare_request(&mut self.head.headers);
+        let upload = self.body.loan().and_then(|loan| {
+            loan.report_to(&attempt);
+            loan.upload()
+        });
         let response = self.inner.call(Request::from_parts(self.head, self.body));
         let (mut head, body) = match response.await {
             Ok(response) => response.into_parts(),
             Err(error) => {
-                let outcome = attempt.end(Ending::without_status(Exit::Failure));
-                let reply = stored::without_body(StatusCode::INTERNAL_SERVER_ERROR, None);
-                return Finished { outcome, reply, delivery: Delivery::Whole(Err(error)) };
+                let ending = Ending::without_status(Exit::Failure);
+                return match end(&attempt, ending, upload).await {
+                    Ok(outcome) => Finished {
+                        outcome,
+                        reply: stored::without_body(StatusCode::INTERNAL_SERVER_ERROR, None),
+                        delivery: Delivery::Whole(Err(error)),
+                    },
+                    Err(overruled) => overruled,
+                };
             }
         };
         let (config, call) = (&*self.config, self.call);
         let statement = Statement::take(&mut head, &attempt);
-        let ending = |head: &Parts, tail: &Tail, has_sent| {
+        // It stays in the response, so that a layer further out does not store a secret either.
+        let for_retries = head.extensions.get::<Reply>();
+
+        // The body may own the request's, so it is dropped before an upload is waited for.
+        let (tail, is_whole, relay) = {
+            let mut body = pin!(body);
+            let limit = config.engine.settings().max_response_size;
+            let passage = config.passage(call, &head, attempt.mode());
+            let (mut rest, stop) = passage.hold_back(body.as_mut(), limit).await;
+            if Buffer::is_needed_for(rest.data.len()) {
+                rest.data = config.engine.buffer(attempt.scope()).hold(rest.data);
+            }
+            match stop {
+                Some(Stop::End) => (Tail { rest, error: None }, true, None),
+                // Nothing of it may reach the caller before the commit, so it is not even begun.
+                _ if attempt.mode() == Mode::Transactional => {
+                    let ending = Ending::without_status(Exit::BrokenBody);
+                    let outcome = attempt.end(Ending { is_whole: false, ..ending });
+                    return Finished::without_answer(outcome);
+                }
+                Some(Stop::Error(error)) => (Tail { rest, error: Some(error) }, false, None),
+                Some(Stop::PastLimit) if body.is_end_stream() => {
+                    (Tail { rest, error: None }, false, None)
+                }
+                Some(Stop::PastLimit) | None => {
+                    let (sender, streamed) = ResponseBody::streamed();
+                    caller.answer(Ok(Response::from_parts(head.clone(), streamed)));
+                    // Boxed, to keep the task of every other request small.
+                    let mut relay = Box::new(Relay::new(&head, sender, for_retries.is_some()));
+                    let room = (config.engine.buffer(attempt.scope()), limit);
+                    let tail = Box::pin(relay.run(rest.data, body, passage.recording, room)).await;
+                    let is_whole = relay.has_recorded() && tail.error.is_none();
+                    (tail, is_whole, Some(relay))
+                }
+            }
+        };
+
+        let ending = if tail.error.is_some() {
+            Ending { stated: statement.effect(), ..Ending::without_status(Exit::BrokenBody) }
+        } else {
             let trailers = tail.rest.trailers.as_deref();
-            match tail.error {
-                Some(_) => Ending {
-                    stated: statement.effect(),
-                    ..Ending::without_status(Exit::BrokenBody)
-                },
-                None => config.classifier.ending(
-                    statement,
-                    call.status(head, trailers, has_sent),
-                    head,
-                    trailers,
-                ),
+            let has_sent = relay.as_ref().map_or(!tail.rest.data.is_empty(), |it| it.has_bytes());
+            let status = call.status(&head, trailers, has_sent);
+            config.classifier.ending(statement, status, &head, trailers)
+        };
+        let outcome = match end(&attempt, Ending { is_whole, ..ending }, upload).await {
+            Ok(outcome) => outcome,
+            Err(overruled) => return overruled,
+        };
+        let reply = match (outcome, for_retries) {
+            (Outcome::Committed(_), Some(reply)) => reply.adopt(&attempt),
+            (Outcome::Committed(_), None) if is_whole => {
+                Some(stored::encode(&head, &tail.rest, config.stores_cookies))
             }
+            _ => None,
         };
-        let limit = config.engine.settings().max_response_size;
-        let (mut body, mut collector) = (pin!(body), Collector::default());
-
-        // `None` means that the rest of the body is a stream.
-        let stop = match call.response_patience(config.read_timeout) {
-            _ if call.is_stream(&head) && !body.is_end_stream() => None,
-            Some(patience) => within(patience, pin!(collector.read(body.as_mut(), limit))).await,
-            None => Some(collector.read(body.as_mut(), limit).await),
+        let reply = reply.unwrap_or_else(|| status_only(&head, &tail));
+        let delivery = match relay {
+            Some(relay) => Delivery::EndOfStream(Box::new(move || relay.end(tail))),
+            None => Delivery::Whole(Ok(Response::from_parts(head, ResponseBody::from_tail(tail)))),
         };
-        let mut read = collector.finish();
-        if Buffer::is_needed_for(read.data.len()) {
-            read.data = config.engine.buffer(attempt.scope()).hold(read.data);
-        }
-        let is_whole = matches!(stop, Some(Stop::End));
-        if !is_whole && attempt.mode() == Mode::Transactional {
-            // Nothing of it may reach the caller before the commit, so it is not even begun.
-            let outcome =
-                attempt.end(Ending { is_whole, ..Ending::without_status(Exit::BrokenBody) });
-            return Finished::without_answer(outcome);
-        }
-
-        let error = match stop {
-            Some(Stop::End) => None,
-            Some(Stop::Error(error)) => Some(error),
-            Some(Stop::PastLimit) if body.is_end_stream() => None,
-            Some(Stop::PastLimit) | None => {
-                let (sender, streamed) = ResponseBody::streamed();
-                caller.answer(Ok(Response::from_parts(head.clone(), streamed)));
-                let mut sent = 0;
-                // Boxed, to keep the task of every other request small.
-                let tail = Box::pin(forward(&head, read.data, body, &sender, &mut sent)).await;
-                let outcome = attempt.end(Ending { is_whole, ..ending(&head, &tail, sent > 0) });
-                let reply = status_only(&head, &tail);
-                // Only the tail's sender is kept, so the reader now waits for that alone.
-                let StreamSender { tail: sender, chunks } = sender;
-                drop(chunks);
-                let end = Box::new(move || _ = sender.send(tail));
-                return Finished { outcome, reply, delivery: Delivery::EndOfStream(end) };
-            }
-        };
-        let tail = Tail { rest: read, error };
-        let outcome =
-            attempt.end(Ending { is_whole, ..ending(&head, &tail, !tail.rest.data.is_empty()) });
-        let reply = match outcome {
-            Outcome::Committed(_) if is_whole => {
-                stored::encode(&head, &tail.rest, config.stores_cookies)
-            }
-            _ => status_only(&head, &tail),
-        };
-        let response = Response::from_parts(head, ResponseBody::from_tail(tail));
-        Finished { outcome, reply, delivery: Delivery::Whole(Ok(response)) }
+        Finished { outcome, reply, delivery }
     }
+}
+
+/// Ends the attempt. Before a commit it reads whatever the handler has left of an upload. If that
+/// overrules the handler, the error is what to finish with in place of its answer.
+async fn end<T>(
+    attempt: &Attempt,
+    ending: Ending,
+    upload: Option<Upload>,
+) -> Result<Outcome, Finished<T>> {
+    if let Some(upload) = upload
+        && attempt.would_commit(ending)
+        && let Err(fault) = Box::pin(upload.verify()).await
+    {
+        tracing::warn!(id = ?attempt.id(), %fault, "a handler's answer to a bad upload is not stored");
+        let mut finished = Finished::without_answer(attempt.end(ending));
+        if finished.outcome == Outcome::Refused {
+            finished.delivery = Delivery::Rejection(fault.into());
+        }
+        return Err(finished);
+    }
+    Ok(attempt.end(ending))
 }
 
 /// The reply of a response whose body is not stored.

@@ -1,6 +1,6 @@
 //! One keyed request, from its head to its response.
 
-use std::{mem, pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, Response, request::Parts};
@@ -9,13 +9,8 @@ use tower_service::Service;
 use tracing::Instrument;
 
 use super::{
-    BodyDigest, RequestBody, ResponseBody,
-    body::{BoxError, Buffered},
-    config::Config,
-    handler::Handler,
-    intake::Intake,
-    key_source::Key,
-    protocol::Call,
+    BodyDigest, RequestBody, ResponseBody, body::BoxError, config::Config, handler::Handler,
+    intake::Intake, key_source::Key, protocol::Call, stream::LAST_EVENT_ID, upload::Loan,
 };
 use crate::{
     engine::{self, Admitted, Attempt, Operation, Origin, Resumption, hashing},
@@ -45,11 +40,14 @@ where
             return Ok(Box::pin(response).await?.map(ResponseBody::unread));
         }
         Err(rejection) => {
+            Box::pin(config.make_way_for_refusal(&handler.head, &mut handler.body, call)).await;
             let response = config.reject(rejection, call, outer, Some(&handler.head.headers));
             return Ok(with_echo(response.map(ResponseBody::buffered), echo, call));
         }
     };
 
+    let upload = handler.body.loan().and_then(Loan::upload);
+    let last_event = handler.head.headers.get(LAST_EVENT_ID).cloned();
     let span = engine::span(&id);
     let admitted = async {
         let reading = config.engine.first_reading(&id).await?;
@@ -83,15 +81,24 @@ where
         Ok(match config.engine.admit(operation, handler).await? {
             Admitted::Ran(result) => result,
             Admitted::Replay(record, reply) => {
-                Ok(config.replay(&record, &reply, call)?.map(ResponseBody::buffered))
+                // So far only the client says that this is the same content.
+                if let Some(upload) = &upload {
+                    Box::pin(upload.verify()).await?;
+                }
+                let replay = config.replay(&record, &reply, call, last_event.as_ref())?;
+                Ok(replay.map(ResponseBody::buffered))
             }
         })
     };
     let response = pin!(admitted).instrument(span.clone()).await.unwrap_or_else(|rejection| {
         let response = span.in_scope(|| config.reject(rejection, call, outer, None));
         Ok(response.map(ResponseBody::buffered))
-    })?;
-    Ok(with_echo(response, echo, call))
+    });
+    if let Some(upload) = upload {
+        let is_success = response.as_ref().is_ok_and(|it| it.status().is_success());
+        Box::pin(upload.make_way_for_answer(is_success)).await;
+    }
+    Ok(with_echo(response?, echo, call))
 }
 
 /// Reads a request and checks all that can be wrong with it, before anything is claimed. Gives no id
@@ -104,7 +111,7 @@ async fn prepare<B>(
     echo: &mut Option<HeaderValue>,
 ) -> Result<Option<RecordId>, Rejection>
 where
-    B: Body<Data = Bytes, Error: Into<BoxError>>,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     let Intake { call, key_in_head, looks_in_body } = intake;
     let mut key = key_in_head?;
@@ -126,8 +133,7 @@ where
 
     let is_fingerprinted = id.is_some() && head.extensions.get::<BodyDigest>().is_none();
     if is_fingerprinted || looks_in_body {
-        let unread = mem::replace(body, RequestBody::buffered(Buffered::default()));
-        *body = RequestBody::buffered(config.read_body(head, unread, call).await?);
+        config.take_body(head, body, call, !looks_in_body).await?;
     }
     if is_fingerprinted {
         call.check_body(body.bytes())?;

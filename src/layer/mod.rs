@@ -47,6 +47,7 @@ pub use self::{
     render::Dialect,
     scope::Scope,
     service::Idempotency,
+    stream::Streamed,
 };
 use crate::{
     engine::{Engine, NotDrained},

@@ -3,6 +3,10 @@
 //! [`judge`] is the only place that decides whether a key may be freed. Protocols describe how the
 //! handler ended, the handler adds its marks, and the hold carries out the result.
 
+mod upload;
+
+pub(super) use self::upload::Upload;
+pub(crate) use self::upload::UploadEvent;
 use super::record::Doubt;
 use crate::store::HandlerWrites;
 
@@ -97,6 +101,8 @@ pub(super) struct Marks {
     pub(super) has_begun: bool,
     /// Whether a step that must not be repeated has begun and not finished.
     pub(super) has_step_in_doubt: bool,
+    pub(super) finished_steps: u32,
+    pub(super) upload: Upload,
 }
 
 impl Marks {
@@ -161,13 +167,20 @@ pub(super) fn judge(mode: Mode, ending: Ending, marks: Marks) -> Outcome {
         Effect::Unknown => Outcome::Unknown(doubt_after(ending.exit)),
         Effect::Committed => Outcome::Committed(HandlerWrites::Keep),
     };
-    match mode {
+    let outcome = match mode {
         Mode::Lease => outcome,
         Mode::Resumable => with_steps(outcome, ending.stated.or(marks.effect), marks),
         Mode::Transactional => {
             in_transaction(outcome, ending, stated.is_some() || ending.is_classified)
         }
-    }
+    };
+    upload::with_upload(mode, outcome, marks)
+}
+
+/// Whether the outcome is committed if the request's body turns out to be sound. Only then is the rest
+/// of an upload worth waiting for.
+pub(super) fn would_commit(mode: Mode, ending: Ending, marks: Marks) -> bool {
+    matches!(judge(mode, ending, Marks { upload: Upload::Sound, ..marks }), Outcome::Committed(_))
 }
 
 /// What an earlier `mark` still says, now that the handler has ended.

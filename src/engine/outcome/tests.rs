@@ -23,6 +23,7 @@ fn all_marks() -> impl Iterator<Item = Marks> {
             effect,
             has_begun,
             has_step_in_doubt,
+            ..Marks::default()
         })
     })
 }
@@ -135,5 +136,57 @@ fn an_unknown_outcome_names_its_cause() {
         );
         let doubt = if exit == Exit::TimeoutStatus { doubt } else { Doubt::WorkHadBegun };
         assert_eq!(judge(Mode::Lease, refusal, begun), Outcome::Unknown(doubt));
+    }
+}
+
+#[test]
+fn an_upload_that_has_not_matched_never_commits_and_frees_no_key_that_had_an_effect() {
+    let failed = Upload::Failed { sound_steps: 0 };
+    for (ending, marks) in all_returns() {
+        let resumed = if marks.has_begun { Outcome::Interrupted } else { Outcome::Refused };
+        let unknown = Outcome::Unknown(Doubt::BodyUnverified);
+        for (mode, in_place_of_a_commit) in [
+            (Mode::Lease, unknown),
+            (Mode::Transactional, Outcome::Refused),
+            (Mode::Resumable, resumed),
+        ] {
+            let sound = judge(mode, ending, marks);
+            for upload in [Upload::Unread, Upload::Reading { steps_before: 0 }, failed] {
+                let expected = match sound {
+                    Outcome::Committed(_) => in_place_of_a_commit,
+                    Outcome::NoEffect if upload == failed => Outcome::Refused,
+                    Outcome::Unknown(_) if upload == failed && mode == Mode::Lease => unknown,
+                    _ => sound,
+                };
+                let marks = Marks { upload, ..marks };
+                assert_eq!(judge(mode, ending, marks), expected, "{mode:?} {ending:?} {marks:?}");
+                assert_eq!(would_commit(mode, ending, marks), sound.effect() == Effect::Committed);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_step_that_finished_on_a_bad_upload_is_never_resumed_from() {
+    use UploadEvent::{Cut, Lent, Matched, Mismatched, Read};
+    let unknown = Outcome::Unknown(Doubt::BodyUnverified);
+    // Each event comes with the steps that had finished by then. Two have finished in the end.
+    let table: [(&[(UploadEvent, u32)], Outcome); 7] = [
+        (&[(Read, 0), (Matched, 1)], Outcome::Interrupted),
+        (&[(Read, 2), (Mismatched, 2)], Outcome::Interrupted),
+        (&[(Read, 1), (Read, 2), (Mismatched, 2)], unknown),
+        (&[(Read, 1), (Mismatched, 1)], unknown),
+        (&[(Read, 0), (Cut, 2)], Outcome::Interrupted),
+        (&[(Read, 0), (Cut, 1)], unknown),
+        (&[(Read, 0), (Cut, 1), (Read, 2), (Matched, 2)], unknown),
+    ];
+    for (events, expected) in table {
+        let lent = Upload::default().after(Lent, 0);
+        let upload = events.iter().fold(lent, |upload, &(event, steps)| upload.after(event, steps));
+        let marks = Marks { has_begun: true, finished_steps: 2, upload, ..Marks::default() };
+        for exit in [Exit::Failure, Exit::Stopped(Stop::Panicked)] {
+            let outcome = judge(Mode::Resumable, Ending::without_status(exit), marks);
+            assert_eq!(outcome, expected, "{events:?}");
+        }
     }
 }

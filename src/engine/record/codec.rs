@@ -59,7 +59,7 @@ mod state {
 
 // Each is stored as its position here.
 const PROTOCOLS: [Protocol; 3] = [Protocol::Http, Protocol::Grpc, Protocol::Job];
-const DOUBTS: [Doubt; 8] = [
+const DOUBTS: [Doubt; 9] = [
     Doubt::Other,
     Doubt::LeaseLapsed,
     Doubt::HandlerFailed,
@@ -68,6 +68,7 @@ const DOUBTS: [Doubt; 8] = [
     Doubt::ResponseBroken,
     Doubt::WorkHadBegun,
     Doubt::StepInDoubt,
+    Doubt::BodyUnverified,
 ];
 
 /// In place of a doubt. It is far from them, so that their list can grow.

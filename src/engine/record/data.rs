@@ -97,6 +97,8 @@ pub enum Doubt {
     Other,
     /// A step may have had its effect, or has lost its value, and no attempt can get past it.
     StepInDoubt,
+    /// The handler acted on an upload that was cut off, or that did not match its `Content-Digest`.
+    BodyUnverified,
 }
 
 impl Doubt {
@@ -110,6 +112,7 @@ impl Doubt {
             Self::ResponseBroken => "response_broken",
             Self::WorkHadBegun => "work_had_begun",
             Self::StepInDoubt => "step_in_doubt",
+            Self::BodyUnverified => "body_unverified",
             Self::Other => "other",
         }
     }

@@ -25,7 +25,7 @@ pub(crate) struct Buffered {
 }
 
 impl Buffered {
-    fn next_frame(&mut self) -> Option<Frame<Bytes>> {
+    pub(super) fn next_frame(&mut self) -> Option<Frame<Bytes>> {
         if self.data.is_empty() {
             self.trailers.take().map(|trailers| Frame::trailers(*trailers))
         } else {
@@ -33,7 +33,7 @@ impl Buffered {
         }
     }
 
-    fn is_end_stream(&self) -> bool {
+    pub(super) fn is_end_stream(&self) -> bool {
         self.data.is_empty() && self.trailers.is_none()
     }
 

@@ -11,6 +11,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
 use super::Buffered;
+use crate::layer::upload::Loan;
 
 pin_project! {
     /// The request body for the service inside [`Idempotency`](crate::layer::Idempotency).
@@ -25,6 +26,7 @@ pin_project! {
     enum Kind<B> {
         Unread { #[pin] body: B },
         Buffered { body: Buffered },
+        Lent { loan: Box<Loan<B>> },
     }
 }
 
@@ -37,11 +39,20 @@ impl<B> RequestBody<B> {
         Self { kind: Kind::Buffered { body } }
     }
 
+    pub(crate) fn lent(loan: Loan<B>) -> Self {
+        Self { kind: Kind::Lent { loan: Box::new(loan) } }
+    }
+
+    /// The loan, if this is a large upload that streams to its handler.
+    pub(crate) fn loan(&self) -> Option<&Loan<B>> {
+        if let Kind::Lent { loan } = &self.kind { Some(loan) } else { None }
+    }
+
     /// The whole body, or nothing if it has not been read.
     pub(crate) fn bytes(&self) -> &Bytes {
         static NOTHING: Bytes = Bytes::new();
         match &self.kind {
-            Kind::Unread { .. } => &NOTHING,
+            Kind::Unread { .. } | Kind::Lent { .. } => &NOTHING,
             Kind::Buffered { body } => &body.data,
         }
     }
@@ -58,6 +69,7 @@ impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
         match self.project().kind.project() {
             KindProjection::Unread { body } => body.poll_frame(cx),
             KindProjection::Buffered { body } => Poll::Ready(body.next_frame().map(Ok)),
+            KindProjection::Lent { loan } => loan.poll_frame(cx),
         }
     }
 
@@ -65,6 +77,7 @@ impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
         match &self.kind {
             Kind::Unread { body } => body.is_end_stream(),
             Kind::Buffered { body } => body.is_end_stream(),
+            Kind::Lent { loan } => loan.is_end_stream(),
         }
     }
 
@@ -72,6 +85,7 @@ impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
         match &self.kind {
             Kind::Unread { body } => body.size_hint(),
             Kind::Buffered { body } => body.size_hint(),
+            Kind::Lent { loan } => loan.size_hint(),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Which HTTP requests can be protected, and what their statuses say about their effects.
 
-use http::{HeaderMap, StatusCode};
+use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
 
 use super::Status;
 use crate::{
@@ -16,6 +16,33 @@ pub(super) fn check(headers: &HeaderMap) -> Result<(), Rejection> {
         return Err(Rejection::bad_input(Code::StreamUnsupported, cause));
     }
     Ok(())
+}
+
+/// Whether the content type is that of line-delimited JSON or the like, also as a vendor's suffix.
+pub(super) fn is_sequence(headers: &HeaderMap) -> bool {
+    const ENDINGS: [&str; 12] = [
+        "ndjson",
+        "jsonl",
+        "jsonlines",
+        "json-lines",
+        "ldjson",
+        "json-seq",
+        "cbor-seq",
+        "json-stream",
+        "/stream+json",
+        "/vnd.amazon.eventstream",
+        "multipart/mixed",
+        "multipart/x-mixed-replace",
+    ];
+    let content_type = headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
+    if content_type == b"application/json" {
+        return false;
+    }
+    let essence = content_type.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii();
+    ENDINGS.iter().any(|ending| {
+        let end = essence.rchunks(ending.len()).next();
+        end.is_some_and(|end| end.eq_ignore_ascii_case(ending.as_bytes()))
+    })
 }
 
 pub(super) fn classify(status: StatusCode) -> Status {

@@ -93,14 +93,19 @@ impl Call {
         }
     }
 
-    /// Whether a response is known to be a stream, which must be passed on as it comes.
-    pub(super) fn is_stream(self, response: &Parts) -> bool {
+    /// Whether a response is a document whose items can each be used as they come.
+    pub(super) fn sends_items(self, response: &Parts) -> bool {
+        matches!(self, Self::Http) && http::is_sequence(&response.headers)
+    }
+
+    /// Whether a response is a stream of events or messages, which may never end.
+    pub(super) fn sends_events(self, response: &Parts) -> bool {
         matches!(self, Self::Grpc(call) if call.streaming.is_some())
             || is_event_stream(&response.headers)
     }
 
     /// For how long any other response may be held back. Nothing in a gRPC call says whether it
-    /// streams, so one that does not end within `read_timeout` is taken to.
+    /// streams, so one that pauses after a message, or has none within `read_timeout`, is taken to.
     pub(super) fn response_patience(self, read_timeout: Duration) -> Option<Duration> {
         matches!(self, Self::Grpc(_)).then_some(read_timeout)
     }

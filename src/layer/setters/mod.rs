@@ -2,6 +2,7 @@
 
 mod engine;
 mod resumable;
+mod streams;
 
 use std::{sync::Arc, time::Duration};
 

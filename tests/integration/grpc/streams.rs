@@ -156,12 +156,51 @@ async fn undeclared_streams_that_end_in_time_are_treated_as_unary() {
 }
 
 #[tokio::test]
-async fn an_undeclared_server_stream_is_held_back_no_longer_than_the_read_limit() {
+async fn an_undeclared_server_stream_is_not_held_back_and_is_stored() {
+    let layer = layer().read_timeout(secs(3600));
+    let (bank, caller) = start(&layer).await;
+    assert_eq!(next(&mut watch(&caller, charge("a")).await).await, "ch_1");
+    bank.gate.open();
+    soon(layer.drain()).await;
+    let mut replay = watch(&caller, charge("a")).await;
+    for expected in ["ch_1", "settled", "end"] {
+        assert_eq!(next(&mut replay).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn an_undeclared_server_stream_without_a_message_has_its_head_by_the_read_limit() {
     let (bank, caller) = start(&layer().read_timeout(millis(200))).await;
     // On a loaded machine the request itself can miss so short a limit, which runs nothing.
-    let call = async || caller.stub().watch(charge("a")).await.ok();
+    let call = async || caller.stub().watch(keyed("a", amount(0))).await.ok();
     let mut updates = eventually("the stream", call).await.into_inner();
-    assert_eq!(next(&mut updates).await, "ch_1");
     bank.gate.open();
     assert_eq!([next(&mut updates).await, next(&mut updates).await], ["settled", "end"]);
+}
+
+#[tokio::test]
+async fn a_recorded_server_stream_outlives_its_caller_and_replays_on_another_replica() {
+    for (code, last) in [(None, "settled"), (Some(Code::OutOfRange), "OutOfRange")] {
+        let store = MemoryStore::new();
+        let [first, second] = [store.clone(), store].map(|store| {
+            IdempotencyLayer::new(store, Scope::single_tenant())
+                .server_stream("/payments.v1.Payments/Watch")
+                .record_streams()
+        });
+        let ((bank, caller), (other_bank, other)) = (start(&first).await, start(&second).await);
+        let request = code.iter().fold(charge("a"), |it, &code| it.with("x-fail", code as i32));
+        assert_eq!(next(&mut watch(&caller, request).await).await, "ch_1");
+        drop(caller);
+        assert_eq!(refusal_of_watch(&other, charge("a")).await, "Unavailable IN_FLIGHT");
+
+        bank.gate.open();
+        soon(first.drain()).await;
+        let replay = other.stub().watch(charge("a")).await.unwrap();
+        assert_eq!(origin(replay.metadata()), "replay");
+        let mut replay = replay.into_inner();
+        for expected in ["ch_1", last, "end"] {
+            assert_eq!(next(&mut replay).await, expected);
+        }
+        assert_eq!((bank.runs(), other_bank.runs()), (1, 0));
+    }
 }
