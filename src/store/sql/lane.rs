@@ -82,8 +82,13 @@ struct Job<S: Server> {
     caller: oneshot::Sender<Reply<S>>,
 }
 
-/// `None` asks for the call again, alone.
-type Reply<S> = Option<Result<<S as Server>::Answer, StoreError>>;
+enum Reply<S: Server> {
+    Done(Result<S::Answer, StoreError>),
+    /// The call changed nothing, and should queue again.
+    Again {
+        alone: bool,
+    },
+}
 
 impl<S: Server> Lane<S> {
     pub(in crate::store) fn new(server: S) -> Self {
@@ -102,8 +107,8 @@ impl<S: Server> Lane<S> {
             let (caller, reply) = oneshot::channel();
             let ticket = self.join(Job { call: call.clone(), goes_alone, caller }, send_by);
             match ticket.wait(reply, send_by).await {
-                Some(result) => return result,
-                None => goes_alone = true,
+                Reply::Done(result) => return result,
+                Reply::Again { alone } => goes_alone |= alone,
             }
         }
     }
@@ -158,7 +163,7 @@ impl<S: Server> Ticket<'_, S> {
                     if send_by == Some(next_look) {
                         queue.jobs.remove(&self.place);
                         let cause = "no connection was free for the claim in time";
-                        return Some(Err(StoreError::not_sent(cause)));
+                        return Reply::Done(Err(StoreError::not_sent(cause)));
                     }
                     self.lane.staff(queue, S::WORKERS);
                     pause = LATER_WAIT;
@@ -167,7 +172,7 @@ impl<S: Server> Ticket<'_, S> {
             }
             break reply.await;
         };
-        reply.unwrap_or_else(|_| Some(Err(StoreError::unavailable("its task was stopped"))))
+        reply.unwrap_or_else(|_| Reply::Done(Err(StoreError::unavailable("its task was stopped"))))
     }
 }
 
@@ -269,7 +274,7 @@ impl<S: Server> Batch<S> {
         answers: impl IntoIterator<Item = Result<S::Answer, StoreError>>,
     ) {
         for (job, answer) in self.0.into_iter().zip(answers) {
-            let _ = job.caller.send(Some(answer));
+            let _ = job.caller.send(Reply::Done(answer));
         }
     }
 
@@ -288,8 +293,13 @@ impl<S: Server> Batch<S> {
         if self.0.len() == 1 {
             return self.answer([Err(error)]);
         }
+        self.send_back(true);
+    }
+
+    /// Has calls that changed nothing queue again, with or without company.
+    pub(in crate::store) fn send_back(self, alone: bool) {
         for job in self.0 {
-            let _ = job.caller.send(None);
+            let _ = job.caller.send(Reply::Again { alone });
         }
     }
 }

@@ -1,11 +1,14 @@
 //! Sends a batch of reads as one statement, and a batch of writes as one transaction.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use sqlx::{Sqlite, SqliteConnection, pool::PoolConnection};
 
 use super::{
-    file::{File, Locked, failure, is_refusal, patiently},
+    file::{File, Turn, failure, is_busy, is_refusal, patiently},
     statements,
 };
 use crate::{
@@ -52,12 +55,40 @@ pub(super) enum Change {
     Remove(RecordId, Version),
 }
 
-pub(super) struct Writer(pub(super) Arc<File>);
+impl Change {
+    fn id(&self) -> &RecordId {
+        let (Self::Put(id, ..) | Self::Remove(id, _)) = self;
+        id
+    }
+
+    /// Tells whether the condition held.
+    async fn apply(&self, connection: &mut SqliteConnection) -> sqlx::Result<bool> {
+        match self {
+            Self::Put(id, expected, write) => {
+                statements::put(connection, id, *expected, write).await
+            }
+            Self::Remove(id, expected) => statements::remove(connection, id, *expected).await,
+        }
+    }
+}
+
+pub(super) struct Writer {
+    file: Arc<File>,
+    /// Whether the last batch found the file locked. The next one then leaves the queue only once it
+    /// has the lock, so that a claim can still be turned away unsent.
+    was_locked_out: AtomicBool,
+}
+
+impl Writer {
+    pub(super) fn new(file: Arc<File>) -> Self {
+        Self { file, was_locked_out: AtomicBool::new(false) }
+    }
+}
 
 impl Server for Writer {
     type Call = Change;
     type Answer = Written;
-    type Connection = Locked;
+    type Connection = Turn;
 
     const WORKERS: usize = 1;
 
@@ -69,40 +100,49 @@ impl Server for Writer {
         if let Change::Put(.., write) = change { write.bytes().len() } else { 0 }
     }
 
-    async fn connect(&self, _: impl Fn() -> bool + Send) -> Result<Locked, BoxError> {
-        Ok(self.0.lock().await?)
+    async fn connect(&self, _: impl Fn() -> bool + Send) -> Result<Turn, BoxError> {
+        Ok(match self.was_locked_out.swap(false, Relaxed) {
+            true => self.file.lock().await?,
+            false => self.file.turn().await?,
+        })
     }
 
-    async fn serve(&self, mut locked: Locked, batch: Batch<Self>) {
-        let transaction = async {
-            let mut answers = Vec::new();
-            // After an error SQLite may have rolled back, and the next change would commit alone.
-            for change in batch.calls() {
-                answers.push(apply(&mut locked, change).await?);
-            }
-            locked.commit().await.map(|()| answers)
-        };
-        match transaction.await {
+    async fn serve(&self, mut turn: Turn, batch: Batch<Self>) {
+        match write(&mut turn, &batch.calls()).await {
             Ok(answers) => batch.answer(answers),
+            Err(error) if is_busy(&error) && !turn.has_begun() => {
+                self.was_locked_out.store(true, Relaxed);
+                batch.send_back(false);
+            }
             Err(error) if is_refusal(&error) => batch.refuse(failure(error)),
             Err(error) => batch.fail(StoreError::unavailable, error.into()),
         }
     }
 }
 
-/// The inner error is that of a row which cannot be read, and concerns no other change.
-async fn apply(
-    connection: &mut SqliteConnection,
-    change: &Change,
-) -> sqlx::Result<Result<Written, StoreError>> {
-    let (id, is_applied) = match change {
-        Change::Put(id, expected, write) => {
-            (id, statements::put(connection, id, *expected, write).await?)
+/// An inner error is that of a row which cannot be read, and concerns no other change.
+async fn write(
+    turn: &mut Turn,
+    changes: &[&Change],
+) -> sqlx::Result<Vec<Result<Written, StoreError>>> {
+    if !turn.has_begun() {
+        // One change needs no transaction, unless what is in its way has to be read with it.
+        if let [change] = changes
+            && change.apply(turn).await?
+        {
+            return Ok(vec![Ok(Written::Applied)]);
         }
-        Change::Remove(id, expected) => (id, statements::remove(connection, id, *expected).await?),
-    };
-    if is_applied {
-        return Ok(Ok(Written::Applied));
+        turn.begin().await?;
     }
-    Ok(statements::read(connection, &[id]).await?.swap_remove(0).map(Written::Mismatch))
+    let mut answers = Vec::new();
+    // The first error ends the batch: SQLite may have rolled back, and the rest would commit alone.
+    for change in changes {
+        answers.push(match change.apply(turn).await? {
+            true => Ok(Written::Applied),
+            false => {
+                statements::read(turn, &[change.id()]).await?.swap_remove(0).map(Written::Mismatch)
+            }
+        });
+    }
+    turn.commit().await.map(|()| answers)
 }

@@ -45,7 +45,11 @@ macro_rules! patiently {
 pub(super) use patiently;
 
 pub(super) fn should_retry(error: &sqlx::Error, started: Instant) -> bool {
-    primary_code(error) == Some(BUSY) && started.elapsed() < LOCK_PATIENCE
+    is_busy(error) && started.elapsed() < LOCK_PATIENCE
+}
+
+pub(super) fn is_busy(error: &sqlx::Error) -> bool {
+    primary_code(error) == Some(BUSY)
 }
 
 pub(super) fn failure(error: sqlx::Error) -> StoreError {
@@ -104,35 +108,48 @@ impl File {
         Ok(is_on_disk(&reserve).await?.then_some(reserve))
     }
 
-    /// Waits for the write lock, and begins a transaction that has it.
-    pub(super) async fn lock(&self) -> sqlx::Result<Locked> {
-        let turn = self.writer.clone().lock_owned().await;
-        let mut locked =
-            Locked { connection: self.connection().await?, is_committed: false, _turn: turn };
-        patiently!(Levels::begin(&mut locked, Some("BEGIN IMMEDIATE".into_sql_str())))?;
-        Ok(locked)
+    /// Waits for this process's turn to write.
+    pub(super) async fn turn(&self) -> sqlx::Result<Turn> {
+        let guard = self.writer.clone().lock_owned().await;
+        Ok(Turn { connection: self.connection().await?, may_be_open: false, _guard: guard })
+    }
+
+    /// Waits for other processes too, and begins a transaction that has the write lock.
+    pub(super) async fn lock(&self) -> sqlx::Result<Turn> {
+        let mut turn = self.turn().await?;
+        patiently!(turn.begin())?;
+        Ok(turn)
     }
 }
 
-/// A transaction with the write lock. Dropping it rolls it back.
-pub(super) struct Locked {
+/// The one connection of this process that may write. Dropping it rolls its transaction back.
+pub(super) struct Turn {
     pub(super) connection: PoolConnection<Sqlite>,
-    is_committed: bool,
-    _turn: OwnedMutexGuard<()>,
+    may_be_open: bool,
+    _guard: OwnedMutexGuard<()>,
 }
 
-impl Locked {
+impl Turn {
+    pub(super) async fn begin(&mut self) -> sqlx::Result<()> {
+        self.may_be_open = true;
+        Levels::begin(self, Some("BEGIN IMMEDIATE".into_sql_str())).await
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        Levels::get_transaction_depth(self) > 0
+    }
+
     /// Without WAL, a commit waits for readers.
     pub(super) async fn commit(&mut self) -> sqlx::Result<()> {
-        while Levels::get_transaction_depth(self) > 0 {
+        while self.has_begun() {
             patiently!(Levels::commit(self))?;
         }
-        self.is_committed = true;
+        self.may_be_open = false;
         Ok(())
     }
 }
 
-impl Deref for Locked {
+impl Deref for Turn {
     type Target = SqliteConnection;
 
     fn deref(&self) -> &SqliteConnection {
@@ -140,16 +157,16 @@ impl Deref for Locked {
     }
 }
 
-impl DerefMut for Locked {
+impl DerefMut for Turn {
     fn deref_mut(&mut self) -> &mut SqliteConnection {
         &mut self.connection
     }
 }
 
-impl Drop for Locked {
+impl Drop for Turn {
     fn drop(&mut self) {
         // After a commit that was cancelled, sqlx ignores one rollback. It must be this one.
-        if !self.is_committed {
+        if self.may_be_open {
             Levels::start_rollback(self);
         }
     }

@@ -92,7 +92,7 @@ impl SqliteStore {
         let file = Arc::new(File::new(pool));
         Self(Arc::new(Shared {
             reads: Lane::new(Reader(file.clone())),
-            writes: Lane::new(Writer(file.clone())),
+            writes: Lane::new(Writer::new(file.clone())),
             file,
             witness: Witness::default(),
             reclaimer: Reclaimer::default(),

@@ -10,7 +10,7 @@ use sqlx::SqliteConnection;
 use tokio::task::JoinHandle;
 
 use super::{
-    file::{File, Locked, failure, is_refusal},
+    file::{File, Turn, failure, is_refusal},
     statements,
 };
 use crate::store::{
@@ -21,19 +21,19 @@ use crate::store::{
 pub(super) struct LentTransaction(Option<Hooked>);
 
 /// A transaction whose connection may have the hook, and so must not go back to its pool as it is.
-struct Hooked(Option<Locked>);
+struct Hooked(Option<Turn>);
 
 impl LentTransaction {
     pub(super) async fn begin(file: &File) -> Result<Self, StoreError> {
-        let locked = file.lock().await.map_err(StoreError::not_sent)?;
-        let mut lent = Self(Some(Hooked(Some(locked))));
-        run(lent.locked(), "SAVEPOINT idempotency_step").await.map_err(failure)?;
-        lent.locked().lock_handle().await.map_err(failure)?.set_commit_hook(|| false);
+        let turn = file.lock().await.map_err(StoreError::not_sent)?;
+        let mut lent = Self(Some(Hooked(Some(turn))));
+        run(lent.turn(), "SAVEPOINT idempotency_step").await.map_err(failure)?;
+        lent.turn().lock_handle().await.map_err(failure)?.set_commit_hook(|| false);
         Ok(lent)
     }
 
-    fn locked(&mut self) -> &mut Locked {
-        self.0.as_mut().expect("ending the transaction consumes it").locked()
+    fn turn(&mut self) -> &mut Turn {
+        self.0.as_mut().expect("ending the transaction consumes it").turn()
     }
 
     async fn settle(
@@ -48,9 +48,9 @@ impl LentTransaction {
             HandlerWrites::Keep => "RELEASE idempotency_step",
             HandlerWrites::Undo => "ROLLBACK TO idempotency_step",
         };
-        run(self.locked(), take_back).await.map_err(failure)?;
-        match statements::put(self.locked(), id, Some(expected), record).await.map_err(failure)? {
-            true => self.locked().lock_handle().await.map_err(failure)?.remove_commit_hook(),
+        run(self.turn(), take_back).await.map_err(failure)?;
+        match statements::put(self.turn(), id, Some(expected), record).await.map_err(failure)? {
+            true => self.turn().lock_handle().await.map_err(failure)?.remove_commit_hook(),
             false => return Err(StoreError::unavailable("the record has changed hands")),
         }
         Ok(())
@@ -66,7 +66,7 @@ impl LentTransaction {
 #[async_trait]
 impl OpenTransaction for LentTransaction {
     fn connection(&mut self) -> &mut (dyn Any + Send) {
-        &mut **self.locked()
+        &mut **self.turn()
     }
 
     async fn commit(
@@ -78,7 +78,7 @@ impl OpenTransaction for LentTransaction {
     ) -> Result<(), TransactionError> {
         let error = match self.settle(id, expected, record, writes).await {
             Err(error) => TransactionError::RolledBack(error),
-            Ok(()) => match self.locked().commit().await {
+            Ok(()) => match self.turn().commit().await {
                 Ok(()) => {
                     self.0.take().into_iter().for_each(Hooked::release);
                     return Ok(());
@@ -106,14 +106,14 @@ impl Drop for LentTransaction {
 }
 
 impl Hooked {
-    fn locked(&mut self) -> &mut Locked {
+    fn turn(&mut self) -> &mut Turn {
         self.0.as_mut().expect("releasing the connection consumes it")
     }
 
     async fn roll_back(mut self) {
         // This fails where the transaction has already ended.
-        let _ = run(self.locked(), "ROLLBACK").await;
-        let unhooked = self.locked().lock_handle().await.map(|mut raw| raw.remove_commit_hook());
+        let _ = run(self.turn(), "ROLLBACK").await;
+        let unhooked = self.turn().lock_handle().await.map(|mut raw| raw.remove_commit_hook());
         if unhooked.is_ok() {
             self.release();
         }
@@ -126,8 +126,8 @@ impl Hooked {
 
 impl Drop for Hooked {
     fn drop(&mut self) {
-        if let Some(locked) = &mut self.0 {
-            locked.connection.close_on_drop();
+        if let Some(turn) = &mut self.0 {
+            turn.connection.close_on_drop();
         }
     }
 }

@@ -67,7 +67,8 @@ async fn a_tenants_schema_gets_no_record_and_its_deferred_triggers_keep_their_se
 #[tokio::test]
 async fn a_session_that_got_our_transaction_id_after_a_crash_is_left_alone() {
     // Nothing writes the open transaction to the log, so its id is given out again.
-    let server = PostgresServer::start(&["wal_writer_delay=10s", "autovacuum=off"]);
+    let server =
+        PostgresServer::start(&["wal_level=minimal", "max_wal_senders=0", "autovacuum=off"]);
     let shop = Shop::at(&server.url(), 2).await;
     shop.run("CHECKPOINT").await;
     let (app, gate) = gated(&shop.layer());
