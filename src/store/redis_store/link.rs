@@ -36,8 +36,11 @@ const REPLICA_WAIT_MILLIS: u64 = 1000;
 /// The kind of a call, which decides what it may queue behind.
 #[derive(Clone, Copy)]
 pub(super) enum Lane {
-    /// A write for work that has begun.
-    Begun,
+    /// A write that settles or removes a record.
+    Settle,
+    /// Any other write for work that has begun, such as a renewal or a step's intent. Its script
+    /// returns nil if it wrote.
+    Progress,
     /// A new claim, which must be sent by this time. Its script returns nil if it wrote.
     Claim(Instant),
     /// Anything else with a small reply.
@@ -56,15 +59,20 @@ impl Lane {
 /// a later claim. They close when the last call on them ends.
 pub(super) struct Link {
     pub(super) address: ConnectionAddr,
-    begun: MultiplexedConnection,
+    begun: Wire,
     /// For claims too.
-    small: MultiplexedConnection,
+    small: Wire,
     large: MultiplexedConnection,
     claims: Semaphore,
     large_reads: Arc<Semaphore>,
-    /// How many claims have been written, where replicas are waited for.
+}
+
+/// A connection that writes.
+struct Wire {
+    connection: MultiplexedConnection,
+    /// How many writes have had to wait for replicas.
     written: AtomicU64,
-    /// How many claims the last `WAIT` covered, and how many replicas had them.
+    /// How many of those the last `WAIT` covered, and how many replicas had them.
     replicated: Mutex<(u64, usize)>,
 }
 
@@ -77,13 +85,11 @@ impl Link {
         let (begun, small, large) = tokio::try_join!(connect(), connect(), connect())?;
         let link = Self {
             address: client.get_connection_info().addr().clone(),
-            begun,
-            small,
+            begun: Wire::new(begun),
+            small: Wire::new(small),
             large,
             claims: Semaphore::new(CLAIMS_AT_ONCE),
             large_reads: Arc::new(Semaphore::new(LARGE_READS_AT_ONCE)),
-            written: AtomicU64::new(0),
-            replicated: Mutex::default(),
         };
         link.probe().await?;
         Ok(link)
@@ -91,10 +97,11 @@ impl Link {
 
     /// Checks that every connection answers, and leads to a primary that is not part of a cluster.
     pub(super) async fn probe(&self) -> RedisResult<()> {
-        try_join_all([&self.begun, &self.small, &self.large].map(probe)).await.map(drop)
+        let connections = [&self.begun.connection, &self.small.connection, &self.large];
+        try_join_all(connections.map(probe)).await.map(drop)
     }
 
-    /// Sends a command. If it writes a claim, `replicas` must have that too.
+    /// Sends a command. If it writes an unsettled record, `replicas` must have that too.
     pub(super) async fn send(
         &self,
         lane: Lane,
@@ -102,8 +109,9 @@ impl Link {
         replicas: usize,
     ) -> Result<Value, Failure> {
         match lane {
-            Lane::Begun => send(&self.begun, command).await,
-            Lane::Small => send(&self.small, command).await,
+            Lane::Settle => send(&self.begun.connection, command).await,
+            Lane::Progress => self.begun.write(command, replicas).await,
+            Lane::Small => send(&self.small.connection, command).await,
             Lane::Large => self.read_large(command).await,
             Lane::Claim(deadline) => {
                 let _turn = match self.claims.try_acquire() {
@@ -113,12 +121,7 @@ impl Link {
                         _ => return Err(Failure::too_late()),
                     },
                 };
-                match send(&self.small, command).await {
-                    Ok(Value::Nil) if replicas > 0 => {
-                        self.replicate(replicas).await.map(|()| Value::Nil)
-                    }
-                    reply => reply,
-                }
+                self.small.write(command, replicas).await
             }
         }
         .map_err(Failure::Sent)
@@ -126,7 +129,7 @@ impl Link {
 
     /// Sends commands that write nothing and have small replies.
     pub(super) async fn query<T: FromRedisValue>(&self, reads: &Pipeline) -> RedisResult<T> {
-        reads.query_async(&mut self.small.clone()).await
+        reads.query_async(&mut self.small.connection.clone()).await
     }
 
     /// A task keeps the turn until the value has arrived, because the server sends it even to a
@@ -140,16 +143,30 @@ impl Link {
         });
         read.await.map_err(std::io::Error::from)?.map_err(std::io::Error::from)?
     }
+}
 
-    /// Waits until replicas have the claim that was just written. `WAIT` blocks its connection and
-    /// covers all that was written on it, so the claims that wait together share one.
+impl Wire {
+    fn new(connection: MultiplexedConnection) -> Self {
+        Self { connection, written: AtomicU64::new(0), replicated: Mutex::default() }
+    }
+
+    async fn write(&self, command: &Cmd, replicas: usize) -> RedisResult<Value> {
+        let reply = send(&self.connection, command).await?;
+        if replicas > 0 && reply == Value::Nil {
+            self.replicate(replicas).await?;
+        }
+        Ok(reply)
+    }
+
+    /// Waits until replicas have what was just written. `WAIT` blocks its connection and covers all
+    /// that was written on it, so the writes that wait together share one.
     async fn replicate(&self, replicas: usize) -> RedisResult<()> {
-        let claim = self.written.fetch_add(1, Ordering::SeqCst) + 1;
+        let write = self.written.fetch_add(1, Ordering::SeqCst) + 1;
         let mut replicated = self.replicated.lock().await;
-        if replicated.0 < claim {
+        if replicated.0 < write {
             let covered = self.written.load(Ordering::SeqCst);
             let mut wait = redis::cmd("WAIT");
-            let reply = send(&self.small, wait.arg(replicas).arg(REPLICA_WAIT_MILLIS)).await;
+            let reply = send(&self.connection, wait.arg(replicas).arg(REPLICA_WAIT_MILLIS)).await;
             *replicated = (covered, usize::from_redis_value(reply.map_err(after_a_write)?)?);
         }
         match replicated.1 {
@@ -159,9 +176,9 @@ impl Link {
     }
 }
 
-/// An error that nobody can take for a refusal of the claim, which has been written.
+/// An error that nobody can take for a refusal of the write, which the primary has.
 fn after_a_write(cause: impl ToString) -> RedisError {
-    (ErrorKind::Client, "the claim has not reached the replicas", cause.to_string()).into()
+    (ErrorKind::Client, "the write has not reached the replicas", cause.to_string()).into()
 }
 
 async fn send(connection: &MultiplexedConnection, command: &Cmd) -> RedisResult<Value> {

@@ -146,7 +146,11 @@ impl RedisStore {
             (false, None) => &keys[..3],
             (false, Some(_)) => &keys[..],
         };
-        let lane = write.send_by().map_or(Lane::Begun, Lane::Claim);
+        let lane = match write.send_by() {
+            Some(deadline) => Lane::Claim(deadline),
+            None if write.is_unsettled() => Lane::Progress,
+            None => Lane::Settle,
+        };
         let reply = self.0.connection.run(lane, &WRITE, |command| {
             command.arg(keys.len()).arg(keys).arg(id.as_str()).arg(expected);
             command.arg(&head(write)[..]).arg(&write.bytes()[..]).arg(millis_to_live);
@@ -154,10 +158,10 @@ impl RedisStore {
         let written = self.0.written(&key, reply.await?).await?;
         match written {
             // An earlier sending landed, perhaps on another connection, and `WAIT` covers only what
-            // its own has written. So the claim is written again, over itself.
+            // its own has written. So the record is written again, over itself.
             Written::Mismatch(Some(entry))
                 if entry.version() == write.version()
-                    && write.send_by().is_some()
+                    && write.is_unsettled()
                     && self.0.connection.waits_for_replicas() =>
             {
                 let again = Box::pin(self.write(id, &stamp(write.version()), write)).await;
@@ -207,7 +211,8 @@ impl Store for RedisStore {
 
     async fn insert(&self, id: &RecordId, write: &Write) -> Result<Written, StoreError> {
         if self.0.retries.prevail()
-            && let Some(entry) = retries::look(&self.0.connection, &self.locate(id).1).await
+            && let Some(entry) =
+                retries::look(&self.0.connection, &self.locate(id).1, write.send_by()).await
         {
             self.0.retries.count(true);
             return Ok(Written::Mismatch(Some(entry)));
@@ -229,7 +234,7 @@ impl Store for RedisStore {
 
     async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {
         let (bucket, key) = self.locate(id);
-        let reply = self.0.connection.run(Lane::Begun, &REMOVE, |command| {
+        let reply = self.0.connection.run(Lane::Settle, &REMOVE, |command| {
             command.arg((4, &key, &bucket.unsettled, &bucket.settled, &bucket.expiring));
             command.arg(id.as_str()).arg(&stamp(expected)[..]);
         });

@@ -46,6 +46,8 @@ impl RedisOptions {
     /// Runs a handler only once this many replicas have its claim. If they do not have it within a
     /// second, the request is refused. The default is 0.
     ///
+    /// Renewals, notes and the progress of steps wait in the same way. Outcomes do not.
+    ///
     /// A failover keeps every claim only if it promotes a replica that was counted, so count all
     /// that can be promoted.
     pub fn wait_for_replicas(mut self, replicas: usize) -> Self {

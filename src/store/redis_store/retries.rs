@@ -5,6 +5,8 @@
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
+use tokio::time::{Instant, timeout_at};
+
 use super::{connection::Connection, layout::entry, scripts::LARGE};
 use crate::store::Entry;
 
@@ -34,7 +36,20 @@ impl Retries {
 }
 
 /// The settled record under `key`, if it is small. Anything else, a failure too, is for the script.
-pub(super) async fn look(connection: &Connection, key: &str) -> Option<Entry> {
+///
+/// It gives up at `send_by`, so that the claim is then known not to have been sent.
+pub(super) async fn look(
+    connection: &Connection,
+    key: &str,
+    send_by: Option<Instant>,
+) -> Option<Entry> {
+    match send_by {
+        Some(deadline) => timeout_at(deadline, read_settled(connection, key)).await.ok()?,
+        None => read_settled(connection, key).await,
+    }
+}
+
+async fn read_settled(connection: &Connection, key: &str) -> Option<Entry> {
     // A cluster's client would ask another node for the time.
     let Connection::Own(keeper) = connection else { return None };
     let mut read = redis::Pipeline::with_capacity(2);

@@ -183,9 +183,10 @@ async fn an_outcome_passes_claims_that_are_held_up() {
     let server = RedisServer::start(&["--appendfsync", "no"]);
     let options = RedisOptions::new(redis::Client::open(server.url()).unwrap());
     let store = RedisStore::connect_with(options.wait_for_replicas(1)).await.unwrap();
+    let owner = redis_store_at(&server.url()).await;
     eventually("an outcome was written while a claim waited", async || {
         let (begun, new) = (id(fastrand::u64(..)), id(fastrand::u64(..)));
-        let (version, claim) = (insert(&store, &begun, claim()).await, new_claim(PATIENCE));
+        let (version, claim) = (insert(&owner, &begun, claim()).await, new_claim(PATIENCE));
         let settle = async {
             while info(&server.url(), "clients", "blocked_clients").await == 0 {}
             replace(&store, &begun, version, done(None)).await;
@@ -244,6 +245,19 @@ async fn a_storm_of_retries_runs_few_scripts_and_changes_no_answer() {
     meets(&writes[1]).await;
     meets(&writes[2]).await;
     insert(&store, &id("new"), claim()).await;
+}
+
+#[tokio::test]
+async fn a_claim_that_meets_a_stall_in_a_storm_of_retries_is_known_not_to_be_sent() {
+    let server = RedisServer::start(&[]);
+    let store = RedisStore::connect(server.url()).await.unwrap();
+    claim_and_settle(&store, &id("done")).await;
+    for _ in 0..50 {
+        let _ = store.insert(&id("done"), &claim()).await.unwrap();
+    }
+    server.freeze();
+    let refused = timeout(PATIENCE, store.insert(&id("new"), &new_claim(millis(100)))).await;
+    assert!(refused.unwrap().unwrap_err().changed_nothing());
 }
 
 #[tokio::test]

@@ -1,8 +1,14 @@
 //! Waiting for replicas, and following Sentinel.
 
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::SeqCst},
+};
+
 use futures_util::future::join_all;
+use http::StatusCode;
 use tower_idempotency::{
-    RedisStore, Store,
+    Attempt, RedisStore, Store,
     store::{RedisOptions, Written},
 };
 
@@ -10,7 +16,7 @@ use super::connections::{new_claim, serves_again};
 use crate::{
     servers::{Proxy, RedisSentinel, RedisServer, redis_call, redis_store_at},
     stores::support::*,
-    support::PATIENCE,
+    support::{App, Gate, PATIENCE, keyed, layer, secs},
 };
 
 async fn waiting_for_a_replica(url: String) -> RedisStore {
@@ -62,6 +68,66 @@ async fn a_claim_whose_reply_was_lost_still_waits_for_the_replica() {
 }
 
 #[tokio::test]
+async fn a_renewal_waits_for_the_replica_even_after_a_lost_reply_and_an_outcome_does_not() {
+    let primary = RedisServer::start(&[]);
+    let replica = RedisServer::replica_of(&primary.url()).await;
+    let proxy = Proxy::to(&primary.url()).await;
+    let store = waiting_for_a_replica(proxy.url()).await;
+    serves_again(&store).await;
+    let mut version = insert(&redis_store_at(&primary.url()).await, &id("own-key"), claim()).await;
+    replica.freeze();
+    for loses_reply in [false, true] {
+        if loses_reply {
+            proxy.drop_reply_to("own-key");
+        }
+        let renewal = claim();
+        let error = store.replace(&id("own-key"), version, &renewal).await.unwrap_err();
+        assert!(format!("{error:?}").contains("0 of 1 replicas"), "{error:?}");
+        version = renewal.version();
+    }
+    assert_eq!(proxy.dropped_replies(), 1);
+    replace(&store, &id("own-key"), version, done(None)).await;
+}
+
+/// The replica has the claim, and so would resume the request, but it never gets the step's intent.
+#[tokio::test]
+async fn a_once_step_runs_once_across_the_promotion_of_a_replica_that_was_cut_off() {
+    let primary = RedisServer::start(&["--appendfsync", "no"]);
+    let wire = Proxy::to(&primary.url()).await;
+    let replica = RedisServer::replica_of(&wire.url()).await;
+    let store = waiting_for_a_replica(primary.url()).await;
+    serves_again(&store).await;
+
+    let (charges, gate) = (Arc::new(AtomicUsize::new(0)), Gate::new());
+    let app = |store| {
+        let (charges, gate) = (charges.clone(), gate.clone());
+        let layer = layer(store).resumable().lease(secs(4));
+        App::with(&layer, move |_, request: axum::extract::Request| {
+            let steps = request.extensions().get::<Attempt>().unwrap().steps();
+            let (charges, passed) = (charges.clone(), gate.pass());
+            async move {
+                passed.await;
+                let charge = async |_: &str| Ok::<_, StatusCode>(charges.fetch_add(1, SeqCst));
+                steps.once("charge", charge).await.map(drop)
+            }
+        })
+    };
+    let before = app(store);
+    // On a loaded machine, even a replica that is connected can miss a claim's second.
+    let first = tokio::spawn(async move { while before.send(keyed("k")).await.status == 503 {} });
+    gate.reached_by(1).await;
+    wire.stall();
+    gate.open();
+    first.await.unwrap();
+
+    primary.kill();
+    let () = redis_call(&replica.url(), ("REPLICAOF", "NO", "ONE")).await;
+    let app = app(redis_store_at(&replica.url()).await);
+    eventually("it was resumed", async || app.send(keyed("k")).await.status == 200).await;
+    assert_eq!(charges.load(SeqCst), 1);
+}
+
+#[tokio::test]
 async fn sentinel_is_followed_when_the_primary_dies_or_freezes() {
     let failovers = [RedisServer::kill as fn(&_), RedisServer::freeze].map(async |fail| {
         let primary = RedisServer::start(&[]);
@@ -75,7 +141,7 @@ async fn sentinel_is_followed_when_the_primary_dies_or_freezes() {
         let (id, outcome) = (id("k"), done(None));
         eventually("the outcome was written", async || {
             let write = store.replace(&id, version, &outcome);
-            let written = tokio::time::timeout(crate::support::secs(1), write).await;
+            let written = tokio::time::timeout(secs(1), write).await;
             matches!(written, Ok(Ok(Written::Applied)))
         })
         .await;
