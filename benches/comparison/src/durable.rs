@@ -1,4 +1,4 @@
-//! PostgreSQL against the same statements by hand.
+//! PostgreSQL against a store without batches, and transactional mode against lease mode.
 
 use axum::{Router, extract::State, response::Response, routing::post};
 use bytes::Bytes;
@@ -13,7 +13,7 @@ use crate::{
     servers::postgres::PostgresServer,
 };
 
-const ROUNDS: usize = 15;
+const ROUNDS: usize = 9;
 
 pub(crate) async fn postgres() {
     let server = PostgresServer::start(&[]);
@@ -28,17 +28,22 @@ pub(crate) async fn postgres() {
         async |mut transaction: Transaction, _: Bytes| pay(&mut *transaction).await;
     let layer = our_layer(store);
     let apps = [
-        Router::new().route(PATH, post(by_hand)).with_state(pool.clone()),
+        Router::new().route(PATH, post(unbatched)).with_state(pool.clone()),
         application().layer(layer.clone()).with_state(()),
         Router::new().route(PATH, post(on_pool)).layer(layer.clone()).with_state(pool.clone()),
         Router::new().route(PATH, post(in_transaction)).layer(layer.transactional()).with_state(()),
     ];
-    let (body, mut times) = (payment_json(200), <[Times; 4]>::default());
-    for side in interleaved(ROUNDS, apps.len()) {
-        times[side].push(drive(&apps[side], Kind::FirstRun, fresh_keys(3_200), &body, 16).await);
+    let body = payment_json(200);
+    for (callers, keys) in [(16, 1_600), (1, 200)] {
+        let mut times = <[Times; 4]>::default();
+        for side in interleaved(ROUNDS, apps.len()) {
+            let keys = fresh_keys(keys);
+            times[side].push(drive(&apps[side], Kind::FirstRun, keys, &body, callers).await);
+        }
+        let work = format!("PostgreSQL, {callers} at once, throughput");
+        report(&work, ("unbatched", &times[0]), ("ours", &times[1]));
+        report(&work, ("lease mode", &times[2]), ("transactional", &times[3]));
     }
-    report("PostgreSQL, throughput", ("by hand", &times[0]), ("ours", &times[1]));
-    report("PostgreSQL, throughput", ("lease mode", &times[2]), ("transactional", &times[3]));
 }
 
 async fn pay(executor: impl PgExecutor<'_>) -> Response {
@@ -46,8 +51,8 @@ async fn pay(executor: impl PgExecutor<'_>) -> Response {
     created()
 }
 
-/// The store's claim and settlement, with records of about the same sizes, and nothing else.
-async fn by_hand(State(pool): State<PgPool>, headers: HeaderMap, _: Bytes) -> Response {
+/// The first release's claim and settlement, with records of about the same sizes, and nothing else.
+async fn unbatched(State(pool): State<PgPool>, headers: HeaderMap, _: Bytes) -> Response {
     let id = [b"\x1facct_1042\x1f", headers["idempotency-key"].as_bytes()].concat();
     let (claim, settled) = (fastrand::i64(..), fastrand::i64(..));
     let write = |sql, version: i64, record: &'static [u8]| {

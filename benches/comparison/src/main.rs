@@ -45,6 +45,7 @@ fn main() {
     // On a worker, as a server's connections are.
     let all = runtime.spawn(async move {
         for part in parts {
+            let started = std::time::Instant::now();
             match part.as_str() {
                 "latency" => in_memory::latency().await,
                 "throughput" => in_memory::throughput().await,
@@ -59,6 +60,7 @@ fn main() {
                 "listing" => listing::compare().await,
                 other => panic!("{other:?} is none of {PARTS:?}"),
             }
+            eprintln!("({part} took {:.0?})", started.elapsed());
         }
     });
     runtime.block_on(all).unwrap();
