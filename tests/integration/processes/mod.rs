@@ -27,6 +27,8 @@ macro_rules! on_durable_stores {
 }
 
 mod crash_run;
+#[cfg(target_os = "linux")]
+mod crowds;
 mod failover;
 mod freezes;
 mod interface;

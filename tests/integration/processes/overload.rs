@@ -16,13 +16,13 @@ use tokio::{process::Command, task::JoinSet, time::sleep};
 use super::rig::{Rig, Sandbox, admin, runs_among, switched};
 use crate::support::{Client, Edit, Example, chunked, keyed, secs};
 
-const MIB: usize = 1 << 20;
+pub(super) const MIB: usize = 1 << 20;
 
 /// How many requests hyper's server takes at once on one HTTP/2 connection.
 const STREAMS: usize = 200;
 
 /// A server that aborts if its heap and stacks pass `cap` MiB.
-async fn capped(rig: &Rig, cap: usize, flags: &str) -> Sandbox {
+pub(super) async fn capped(rig: &Rig, cap: usize, flags: &str) -> Sandbox {
     let sandbox = rig.command(&format!("--lease-ms 3600000 {flags}")).into_std();
     let mut command = Command::new("sh");
     command
@@ -35,7 +35,7 @@ async fn capped(rig: &Rig, cap: usize, flags: &str) -> Sandbox {
 }
 
 /// A client with a connection of its own, already open.
-async fn connect(server: &Sandbox) -> Client {
+pub(super) async fn connect(server: &Sandbox) -> Client {
     let client = Client::http2(server.process.address);
     assert_eq!(client.send(keyed("").by("GET").at("/status")).await.status, 200);
     client
@@ -86,8 +86,9 @@ async fn waiting_duplicates(rig: &Rig, server: &Sandbox, key: &str, count: usize
     assert_eq!(runs_among(&duplicates.join_all().await, rig, key).await, 0);
 }
 
-/// Clients hang up on held handlers until `limit` of those are running.
-async fn disconnects(rig: &Rig, server: &Sandbox, prefix: &str, limit: usize) {
+/// Clients hang up on held handlers until their scope has its share of `operations`.
+async fn disconnects(rig: &Rig, server: &Sandbox, prefix: &str, operations: usize) {
+    let limit = operations / 4 * 3;
     let (key, effects) = (|n: usize| format!("{prefix}-{n}"), rig.effects().await.len());
     assert_eq!(server.gist(keyed(prefix)).await, "201 ran");
     for start in (0..limit).step_by(STREAMS) {
@@ -137,7 +138,7 @@ async fn handlers_whose_clients_have_gone_are_bounded_and_finish() {
 }
 
 /// A figure from `/proc/PID/status`, in MiB.
-fn memory(server: &Sandbox, field: &str) -> f64 {
+pub(super) fn memory(server: &Sandbox, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{}/status", server.process.pid())).unwrap();
     let (_, rest) = status.split_once(&format!("{field}:")).unwrap();
     rest.split_whitespace().next().unwrap().parse::<f64>().unwrap() / 1024.0
@@ -165,7 +166,7 @@ async fn repeated_storms_at_the_default_limits_do_not_grow_memory() {
         waiting_duplicates(&rig, &server, &format!("crowd{storm}"), 10_000).await;
         report("  after 10,000 waiting duplicates");
         disconnects(&rig, &server, &format!("storm{storm}"), 65_536).await;
-        report("  after 65,536 disconnects");
+        report("  after 49,152 disconnects");
 
         // The records are meant to stay, so they are erased to see what else does.
         assert_eq!(server.send(admin("records?scope=acme").by("DELETE")).await.status, 200);

@@ -1,7 +1,8 @@
 //! Futures that are dropped midway, as a timeout drops them.
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
+use std::{future::poll_fn, panic::AssertUnwindSafe, pin::pin, task::Poll, time::Duration};
 
+use futures_util::FutureExt;
 use tokio::time::timeout;
 
 use super::{
@@ -10,7 +11,7 @@ use super::{
 };
 use crate::store::{HandlerWrites::Keep, TransactionError};
 
-/// Drops `work` at its so-manieth wait, and tells whether it had finished by then.
+/// Drops `work` when it has had to wait so many times, and tells whether it had finished by then.
 async fn finishes_within(mut waits: usize, work: impl Future) -> bool {
     let mut work = pin!(work);
     poll_fn(|context| {
@@ -44,6 +45,24 @@ pub(super) async fn nested(shop: &Shop<impl Handler>) {
         if is_finished {
             return;
         }
+    }
+}
+
+/// As when the database pauses under a loop that gives each item a time limit.
+pub(super) async fn nested_in_a_row(shop: &Shop<impl Handler>) {
+    for count in 2..5 {
+        let (mut open, id) = shop.ordered().await;
+        let [dropped, after] = [1, 2].map(|item| shop.order(&id, item));
+        for _ in 0..count {
+            // Diesel panics at the second in a debug build, which only ends a handler.
+            let statements = [&*dropped];
+            finishes_within(1, AssertUnwindSafe(shop.nest(&mut open, &statements)).catch_unwind())
+                .await;
+        }
+        let _ = shop.try_run(&mut open, &after).await;
+        shop.has_orders(&id, 0).await;
+        shop.rolls_back(open).await;
+        shop.has_nothing(&id).await;
     }
 }
 

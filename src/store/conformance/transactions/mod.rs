@@ -92,6 +92,7 @@ pub async fn check_transactions(store: impl TransactionalStore, handler: impl Ha
     rule!("a nested transaction is a savepoint", nesting::savepoints);
     rule!("a nested transaction that cannot begin commits nothing", nesting::failed_begins);
     rule!("a dropped nested transaction is not committed in part", cancellation::nested);
+    rule!("dropped nested transactions do not end the outer one", cancellation::nested_in_a_row);
     rule!("a dropped call leaves all or nothing", cancellation::calls);
     rule!("a dropped statement does not keep the id", cancellation::statement);
 }
