@@ -1,4 +1,4 @@
-//! A store that is frozen for longer than a lease, while new keys keep coming.
+//! A store that is frozen or down for longer than a lease, while new keys keep coming.
 //!
 //! The long freezes, with their figures:
 //! `cargo test --all-features --test integration freezes -- --ignored --nocapture --test-threads 1`.
@@ -50,13 +50,13 @@ impl Freeze {
 
     async fn redis(self) -> Duration {
         let redis = RedisServer::start(&[]);
-        self.run("Redis", Rig::new(redis.url()), || redis.freeze(), || redis.thaw()).await
+        self.run("Redis frozen", Rig::new(redis.url()), || redis.freeze(), || redis.thaw()).await
     }
 
     async fn postgres(self) -> Duration {
         let postgres = PostgresServer::start(&[]);
         let rig = Rig::new(postgres.url());
-        self.run("PostgreSQL", rig, || postgres.freeze(), || postgres.thaw()).await
+        self.run("PostgreSQL frozen", rig, || postgres.freeze(), || postgres.thaw()).await
     }
 
     /// Checks that no key is left unknown or doubled, and gives how long service took to be whole.
@@ -96,7 +96,7 @@ impl Freeze {
         assert!(refused > 0, "the freeze was not felt");
         let recovery = troubled_until(&sent, thawed);
         println!(
-            "{name} frozen for {:?}: {} keys, {refused} refused, whole after {recovery:.1?}, \
+            "{name} for {:?}: {} keys, {refused} refused, whole after {recovery:.1?}, \
              {log_lines} log lines",
             self.length,
             sent.len(),
@@ -129,4 +129,13 @@ async fn service_is_whole_within_5_s_of_a_long_freeze_of_postgres() {
     for seconds in [20, 120] {
         assert!(Freeze::long(seconds).postgres().await < secs(5));
     }
+}
+
+#[tokio::test]
+#[ignore = "takes over a minute, and a machine that keeps up with 300 keys a second"]
+async fn service_is_whole_within_5_s_of_redis_being_down_for_40_s() {
+    let redis = RedisServer::start(&[]);
+    let rig = Rig::new(redis.url());
+    let recovery = Freeze::long(40).run("Redis down", rig, || redis.kill(), || redis.restart());
+    assert!(recovery.await < secs(5));
 }
