@@ -68,7 +68,7 @@ async fn slow_uploads(server: &Sandbox, count: usize) {
         uploads.extend((0..STREAMS).map(|_| client.send(upload())));
     }
     for answer in uploads.join_all().await {
-        assert_eq!(answer.gist(), "400 BODY_UNREADABLE");
+        assert_eq!(answer.gist(), "408 BODY_STALLED");
     }
     assert!(server.record("slow").await.is_null());
 }
