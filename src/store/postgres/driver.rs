@@ -61,10 +61,10 @@ pub trait Transaction: Connection {
     /// Guards against a driver that rolls back one level too many, as sqlx does when a nested
     /// `begin` fails or is cancelled. Other drivers keep the default, which does nothing.
     ///
-    /// It is called once, before [`Transaction::lend`]. Enter one nested transaction, for the driver
-    /// to lose in place of the real one. Return the name of its savepoint, and then those that the
-    /// driver would give to the next two levels. If the driver falls back to any of these, the store
-    /// has PostgreSQL end the session.
+    /// It is called once, before [`Transaction::lend`]. Enter two nested transactions, for the
+    /// driver to lose in place of the real one. Return the names of their savepoints, and then those
+    /// that the driver would give to the next two levels. The store makes these anew, in reverse
+    /// order. If the driver falls back to one of them, its next error or loss ends the session.
     async fn nest(&mut self) -> Result<&'static [&'static str], DriverError> {
         Ok(&[])
     }

@@ -4,11 +4,12 @@ use std::{any::Any, time::Duration};
 
 use async_trait::async_trait;
 use sqlx::{
-    AssertSqlSafe, Connection as _, PgConnection, PgPool, Postgres, Row as _,
+    AssertSqlSafe, PgConnection, PgPool, Postgres, Row as _, SqlStr,
     pool::PoolConnection,
     postgres::{PgDatabaseError, PgSeverity},
 };
-use sqlx_core::transaction::TransactionManager as _;
+use sqlx_core::transaction::{TransactionManager as _, begin_ansi_transaction_sql};
+use tokio::time::timeout;
 
 use super::{Argument, Connection, Driver, DriverError, Transaction};
 
@@ -96,36 +97,51 @@ impl Transaction for Pooled {
         self.connection()
     }
 
+    /// Each cancelled `begin` loses a level. With two to lose, the second loss ends the session.
     async fn nest(&mut self) -> Result<&'static [&'static str], DriverError> {
-        Levels::begin(self.connection(), None).await.map_err(failure)?;
-        Ok(&["_sqlx_savepoint_1", "_sqlx_savepoint_2", "_sqlx_savepoint_3"])
+        for _ in 0..2 {
+            Levels::begin(self.connection(), None).await.map_err(failure)?;
+        }
+        Ok(&["_sqlx_savepoint_1", "_sqlx_savepoint_2", "_sqlx_savepoint_3", "_sqlx_savepoint_4"])
     }
 
-    async fn commit(mut self: Box<Self>) -> Result<(), DriverError> {
-        while self.connection().is_in_transaction() {
-            if let Err(error) = Levels::commit(self.connection()).await {
-                let _ = self.rollback().await;
-                return Err(failure(error));
-            }
-        }
-        self.release();
-        Ok(())
+    async fn commit(self: Box<Self>) -> Result<(), DriverError> {
+        self.end("COMMIT").await
     }
 
     async fn rollback(mut self: Box<Self>) -> Result<(), DriverError> {
-        while self.connection().is_in_transaction() {
-            Levels::rollback(self.connection()).await.map_err(failure)?;
+        if Levels::get_transaction_depth(self.connection()) > 1 {
+            return self.end("ROLLBACK").await;
         }
-        self.release();
+        // A replay comes this way.
+        Levels::rollback(self.connection()).await.map_err(failure)?;
+        tokio::spawn(timeout(RELEASE_TIMEOUT, self.release()));
         Ok(())
     }
 }
 
 impl Pooled {
-    fn release(&mut self) {
-        if let Some(mut connection) = self.0.take() {
-            tokio::spawn(tokio::time::timeout(RELEASE_TIMEOUT, connection.return_to_pool()));
+    /// Ends every level at once, where sqlx would take a round trip for each.
+    async fn end(mut self, statement: &str) -> Result<(), DriverError> {
+        let ended = self.run(statement).await;
+        // A commit that the server refuses has ended the transaction too.
+        if ended.as_ref().err().is_none_or(DriverError::spares_connection) {
+            tokio::spawn(timeout(RELEASE_TIMEOUT, self.release()));
         }
+        ended
+    }
+
+    /// If sqlx still counts levels, it gets an empty transaction with as many to roll back.
+    async fn release(mut self) -> Result<(), DriverError> {
+        let depth = Levels::get_transaction_depth(self.connection());
+        if depth > 0 {
+            let levels: Vec<_> = (0..depth).map(begin_ansi_transaction_sql).collect();
+            self.run(&levels.iter().map(SqlStr::as_str).collect::<Vec<_>>().join("; ")).await?;
+            // These are sent with the pool's test, which closes the connection if one fails.
+            (0..depth).for_each(|_| Levels::start_rollback(self.connection()));
+        }
+        self.0.take().expect("only this takes it").return_to_pool().await;
+        Ok(())
     }
 }
 

@@ -116,6 +116,20 @@ async fn cancelled_begins_commit_nothing() {
     .await;
 }
 
+/// As when the database pauses under a loop that gives each item a time limit.
+#[tokio::test]
+async fn begins_that_are_cancelled_in_a_row_commit_nothing() {
+    leaves_one_order(|connection| {
+        Box::pin(async move {
+            for _ in 0..8 {
+                cancel_begin(connection).await;
+            }
+            write_items(connection, 8).await;
+        })
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn one_cancelled_begin_does_not_pass_for_a_success() {
     leaves_one_order(|connection| Box::pin(cancel_begin(connection))).await;
