@@ -37,7 +37,8 @@ async fn a_wrapped_store_conforms_and_is_left_as_it_was_found() {
     let store = postgres_store_at(&url().await).await;
     let wrapped: Arc<dyn TransactionalStore> = Arc::new(store.clone());
     check_transactions(wrapped, Sqlx).await;
-    let left = "SELECT (SELECT count(*) FROM idempotency_records), \
+    // Removing records leaves a notice, whose id starts with U+FFFF.
+    let left = r"SELECT (SELECT count(*) FROM idempotency_records WHERE id < '\xefbfbf'),
         (SELECT count(*) FROM pg_tables WHERE schemaname = current_schema())";
     let left: (i64, i64) = sqlx::query_as(left).fetch_one(store.pool()).await.unwrap();
     assert_eq!(left, (0, 1));
