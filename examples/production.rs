@@ -1,15 +1,19 @@
 //! The set-up for a real service: a store that replicas share, authentication outside the layer,
-//! tower-http's layers in the right order, and a shutdown that leaves no outcome unknown.
+//! tower-http's layers in the right order, a way out for every key, metrics and operator routes.
 //!
 //! ```sh
-//! cargo run --features postgres --example production -- \
+//! ADMIN_TOKEN=change-me cargo run --features admin,metrics,postgres --example production -- \
 //!   --listen 127.0.0.1:3000 --database-url postgres://localhost/shop
 //! curl -i 127.0.0.1:3000/v1/orders -H 'Authorization: Bearer alice' \
 //!   -H 'Idempotency-Key: cart-1' --json '{"item": "kettle"}'
+//! curl 127.0.0.1:3000/admin/records -H 'Authorization: Bearer change-me'
+//! curl 127.0.0.1:3000/admin/metrics -H 'Authorization: Bearer change-me'
 //! ```
 //!
-//! For Redis, give the layer a `RedisStore` and change nothing else. To settle what a crash leaves
-//! unknown, add a reconciler as in `reconcile`, or share the transaction as in `transactional`.
+//! An order that fails, times out or crashes is unknown until the reconciler has looked for its row.
+//! That works for any effect that can be looked up, and with any store: for Redis, give the layer
+//! `RedisStore::connect(url).await?` and change nothing else. Where every effect is in the store's
+//! own database, `transactional` is simpler.
 
 #[path = "support/accounts.rs"]
 mod accounts;
@@ -19,13 +23,14 @@ use std::time::Duration;
 
 use axum::{
     BoxError, Extension, Json, Router,
-    extract::{DefaultBodyLimit, State},
+    extract::{DefaultBodyLimit, Request, State},
     http::{StatusCode, header::AUTHORIZATION},
-    middleware::map_request,
-    routing::post,
+    middleware::{map_request, map_request_with_state},
+    routing::{get, post},
 };
-use serde::Deserialize;
-use serde_json::{Value, json};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 use tower::ServiceBuilder;
 use tower_http::{
     catch_panic::CatchPanicLayer,
@@ -36,38 +41,97 @@ use tower_http::{
     trace::TraceLayer,
 };
 use tower_idempotency::{
-    IdempotencyLayer, PostgresStore, Scope,
+    Attempt, IdempotencyLayer, PostgresStore, Record, Reply, Resolution, Scope, admin,
+    reconciler_fn,
     store::sqlx::{self, PgPool},
 };
 
 use crate::accounts::{Account, authenticate};
 
-const SCHEMA: &str =
-    "CREATE TABLE IF NOT EXISTS orders (id bigserial PRIMARY KEY, account text, item text)";
+/// Stands in for the application's migrations. The lock lets several replicas start at once.
+const SCHEMA: &str = "
+    SELECT pg_advisory_xact_lock(1);
+    CREATE TABLE IF NOT EXISTS orders (id bigserial PRIMARY KEY, account text, item text);
+    ALTER TABLE orders ADD COLUMN IF NOT EXISTS reference text UNIQUE;";
 
 const MAX_BODY_SIZE: usize = 64 << 10;
 
+/// How long a failed order is given to show in the table. It can be this short only because the
+/// reference is unique, so that an insert that lands even later is not doubled by the retry.
+const QUIET_PERIOD: Duration = Duration::from_secs(5);
+
 #[derive(Deserialize)]
+struct NewOrder {
+    item: String,
+}
+
+#[derive(Serialize)]
 struct Order {
+    id: i64,
+    account: String,
     item: String,
 }
 
 async fn order(
     State(pool): State<PgPool>,
     Extension(Account(account)): Extension<Account>,
-    Json(Order { item }): Json<Order>,
-) -> Result<(StatusCode, Json<Value>), StatusCode> {
-    // Refuse bad input before the work: a 422 frees the key, and a 500 would leave it unknown.
+    attempt: Attempt,
+    Json(NewOrder { item }): Json<NewOrder>,
+) -> Result<(StatusCode, Json<Order>), StatusCode> {
+    // Refuse bad input before the work: a 422 frees the key at once.
     if item.contains(char::is_control) {
         return Err(StatusCode::UNPROCESSABLE_ENTITY);
     }
-    let insert =
-        sqlx::query_scalar("INSERT INTO orders (account, item) VALUES ($1, $2) RETURNING id");
-    let id: i64 = insert.bind(account).bind(&item).fetch_one(&pool).await.map_err(|error| {
-        tracing::error!(%error, "an order failed");
-        StatusCode::INTERNAL_SERVER_ERROR
-    })?;
-    Ok((StatusCode::CREATED, Json(json!({"id": id, "account": account, "item": item}))))
+    // The update changes nothing. It makes an earlier attempt's row give its id.
+    let insert = "INSERT INTO orders (account, item, reference) VALUES ($1, $2, $3) \
+        ON CONFLICT (reference) DO UPDATE SET reference = excluded.reference RETURNING id";
+    let insert = sqlx::query_scalar(insert).bind(account).bind(&item);
+    match insert.bind(attempt.derived_key("order")).fetch_one(&pool).await {
+        Ok(id) => Ok((StatusCode::CREATED, Json(Order { id, account: account.into(), item }))),
+        // The row may be there all the same. A 5xx leaves that for `find_order` to say.
+        Err(error) => {
+            tracing::error!(%error, "an order failed");
+            Err(StatusCode::INTERNAL_SERVER_ERROR)
+        }
+    }
+}
+
+/// Says whether an unknown order was placed. A look-up that fails is an error, never `NotApplied`.
+async fn find_order(pool: PgPool, record: Record) -> Result<Resolution, BoxError> {
+    let select = sqlx::query_as("SELECT id, account, item FROM orders WHERE reference = $1");
+    Ok(match select.bind(record.derived_key("order")).fetch_optional(&pool).await? {
+        Some((id, account, item)) => {
+            Resolution::Applied(Reply::json(StatusCode::CREATED, &Order { id, account, item })?)
+        }
+        None => Resolution::NotApplied,
+    })
+}
+
+/// The operator routes reach every account's keys, so no account's token opens them.
+async fn operators_only(
+    State(token): State<Option<String>>,
+    request: Request,
+) -> Result<Request, StatusCode> {
+    // Digests are compared, so that the time taken says nothing of the token.
+    let expected = token.map(|token| Sha256::digest(format!("Bearer {token}")));
+    match request.headers().get(AUTHORIZATION) {
+        Some(given) if Some(Sha256::digest(given)) == expected => Ok(request),
+        _ => Err(StatusCode::UNAUTHORIZED),
+    }
+}
+
+/// Collects the metrics for Prometheus. `docs/runbook.md` says which to alert on.
+fn record_metrics() -> Result<PrometheusHandle, BoxError> {
+    let metrics = PrometheusBuilder::new().install_recorder()?;
+    let upkeep = metrics.clone();
+    // Without this, samples pile up for as long as nobody scrapes.
+    tokio::spawn(async move {
+        loop {
+            tokio::time::sleep(Duration::from_secs(5)).await;
+            upkeep.run_upkeep();
+        }
+    });
+    Ok(metrics)
 }
 
 #[tokio::main]
@@ -76,18 +140,31 @@ async fn main() -> Result<(), BoxError> {
     let url = support::flag("--database-url").or(std::env::var("DATABASE_URL").ok());
     let url =
         url.ok_or("this example needs PostgreSQL: pass --database-url or set DATABASE_URL")?;
+    let admin_token = std::env::var("ADMIN_TOKEN").ok().filter(|token| !token.trim().is_empty());
+    if admin_token.is_none() {
+        tracing::warn!(
+            "ADMIN_TOKEN is not set, so the operator routes and metrics refuse everyone"
+        );
+    }
+    let metrics = record_metrics()?;
+
     let pool = PgPool::connect(&url).await?;
     let store = PostgresStore::new(pool.clone());
     store.create_schema().await?;
     sqlx::raw_sql(SCHEMA).execute(&pool).await?;
 
+    let orders = pool.clone();
+    // Bound to its endpoint, because of any other it would say that nothing happened.
+    let orders = reconciler_fn(|record| find_order(orders, record)).endpoint("POST /v1/orders");
     let idempotency = IdempotencyLayer::new(store, Scope::extension(|account: &Account| account.0))
         .require_key()
         .max_body_size(MAX_BODY_SIZE)
         // Longer than any client goes on retrying.
         .retention(Duration::from_hours(30 * 24))
-        // This bounds the drain too. Keep it within the time that a deploy allows for stopping.
-        .run_timeout(Duration::from_secs(60));
+        .run_timeout(Duration::from_secs(60))
+        .reconciler("orders", QUIET_PERIOD, orders);
+    // Settles the orders whose clients never come back, and reports how many are unknown.
+    tokio::spawn(idempotency.engine().sweep(Duration::from_secs(5)));
 
     // A request passes these from top to bottom. A replay passes all but the last.
     let layers = ServiceBuilder::new()
@@ -109,11 +186,18 @@ async fn main() -> Result<(), BoxError> {
         .layer(idempotency.clone())
         // This limit is the extractors', and applies after the layer has read the body under its own.
         .layer(DefaultBodyLimit::max(MAX_BODY_SIZE));
-    let app = Router::new().route("/v1/orders", post(order)).route_layer(layers).with_state(pool);
+    let operations = admin::router(idempotency.engine().operator())
+        .route("/metrics", get(async move || metrics.render()))
+        .layer(map_request_with_state(admin_token, operators_only));
+    let app = Router::new()
+        .route("/v1/orders", post(order).route_layer(layers))
+        .nest("/admin", operations)
+        .with_state(pool);
 
     let shutdown = support::shutdown_signal()?;
     axum::serve(support::listen().await?, app).with_graceful_shutdown(shutdown).await?;
     // The server has waited for its connections. Handlers whose clients left are still running.
-    idempotency.drain().await;
+    // Keep this within the time that a deploy allows. What it cuts off is left to the reconciler.
+    idempotency.drain_within(Duration::from_secs(20)).await?;
     Ok(())
 }

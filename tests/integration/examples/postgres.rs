@@ -1,10 +1,12 @@
 //! The `production` and `transactional` examples.
 
+#[cfg(all(feature = "admin", feature = "metrics"))]
+mod production;
+
 use axum::body::Body;
 use http::Request;
 use serde_json::json;
 use sqlx::{PgPool, PgTransaction};
-use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use super::stop_cleanly;
 use crate::{
@@ -52,13 +54,10 @@ fn payment(key: &str, amount: i64) -> Request<Body> {
     from_alice("/v1/payments", key, json!({"amount": amount}).to_string())
 }
 
-fn order(key: &str, item: &str) -> Request<Body> {
-    from_alice("/v1/orders", key, json!({"item": item}).to_string())
-}
-
 #[tokio::test]
 async fn without_a_database_both_say_what_they_need() {
-    for name in ["production", "transactional"] {
+    let production = cfg!(all(feature = "admin", feature = "metrics")).then_some("production");
+    for name in production.into_iter().chain(["transactional"]) {
         let output = Example::command(name).env_remove("DATABASE_URL").output().await.unwrap();
         assert!(!output.status.success());
         let message = String::from_utf8(output.stderr).unwrap();
@@ -103,55 +102,4 @@ async fn transactional_killed_between_its_two_writes_leaves_nothing_and_the_retr
     let retry = eventually("the key free", retry).await;
     assert_eq!((retry.gist().as_str(), &retry.json()["balance"]), ("201 ran", &json!(900)));
     assert_eq!(database.number("SELECT count(*) FROM payments").await, 1);
-}
-
-#[tokio::test]
-async fn production_replays_across_replicas_through_its_outer_layers() {
-    let database = Database::new().await;
-    let (one, other) = (database.start("production").await, database.start("production").await);
-    let first = one.client().send(order("k", "kettle").with("accept-encoding", "gzip")).await;
-    assert_eq!(
-        (first.gist().as_str(), first.header("content-encoding")),
-        ("201 ran", Some("gzip"))
-    );
-
-    let retry = other.client().send(order("k", "kettle")).await;
-    assert_eq!(retry.gist(), "201 replay");
-    assert_eq!(retry.json(), json!({"id": 1, "account": "alice", "item": "kettle"}));
-    assert_ne!(retry.header("x-request-id").unwrap(), first.header("x-request-id").unwrap());
-
-    for (request, gist) in [
-        (order("k", "kettle").without("authorization"), "401 ran"),
-        (order("k", "kettle").with("authorization", "Bearer bob"), "201 ran"),
-        (order("l", &"x".repeat(64 << 10)), "413 BODY_TOO_LARGE"),
-        (order("l", "\0"), "422 ran"),
-        (order("l", "toaster"), "201 ran"),
-    ] {
-        assert_eq!(other.client().send(request).await.gist(), gist);
-    }
-    assert_eq!(database.number("SELECT count(*) FROM orders").await, 3);
-}
-
-#[tokio::test]
-async fn production_finishes_an_order_whose_client_left_before_it_stops() {
-    let database = Database::new().await;
-    let server = database.start("production").await;
-    let lock = database.hold("LOCK orders").await;
-    let mut socket = TcpStream::connect(server.address).await.unwrap();
-    let request = "POST /v1/orders HTTP/1.1\r\nhost: shop\r\nauthorization: Bearer alice\r\n\
-                   idempotency-key: k\r\ncontent-type: application/json\r\ncontent-length: 17\r\n\r\n\
-                   {\"item\":\"kettle\"}";
-    socket.write_all(request.as_bytes()).await.unwrap();
-    database.until_a_handler_waits_for("orders").await;
-    drop(socket);
-    server.signal("TERM");
-    // Time enough for a server that does not drain to exit.
-    let mut exit = Box::pin(server.exited());
-    assert!(tokio::time::timeout(crate::support::secs(1), &mut exit).await.is_err());
-    lock.rollback().await.unwrap();
-    assert_eq!(exit.await.code(), Some(0));
-
-    let server = database.start("production").await;
-    assert_eq!(server.client().send(order("k", "kettle")).await.gist(), "201 replay");
-    assert_eq!(database.number("SELECT count(*) FROM orders").await, 1);
 }
