@@ -48,6 +48,7 @@
 //! | `reqwest-0-13` | That layer as a middleware for reqwest |
 //! | `utoipa-6` | The layer's headers and rejections in an OpenAPI description |
 //! | `metrics` | Counters, histograms and gauges through the `metrics` crate |
+//! | `testing` | A harness that crashes your handler at every point, and fixtures for unit tests |
 //! | `conformance` | The test suites for a store or a driver of your own |
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -66,6 +67,8 @@ mod quota;
 mod rejection;
 mod sealing;
 pub mod store;
+#[cfg(feature = "testing")]
+pub mod testing;
 #[cfg(feature = "postgres")]
 mod transactional;
 mod validate;

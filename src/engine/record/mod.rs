@@ -72,7 +72,7 @@ pub enum State {
 
 impl Record {
     /// Reads an entry, or gives `None` for a tombstone.
-    pub(super) fn decode(
+    pub(crate) fn decode(
         id: &RecordId,
         entry: Entry,
         keys: &Keys,

@@ -3,6 +3,8 @@
 mod deploys;
 mod endings;
 mod finisher;
+#[cfg(feature = "testing")]
+mod harness;
 mod kinds;
 #[cfg(feature = "postgres")]
 mod transactions;

@@ -36,6 +36,7 @@ const FEATURES: &[(&str, bool)] = &[
     ("sea-orm-2", cfg!(feature = "sea-orm-2")),
     ("sealing", cfg!(feature = "sealing")),
     ("sqlite", cfg!(feature = "sqlite")),
+    ("testing", cfg!(feature = "testing")),
     ("utoipa-6", cfg!(feature = "utoipa-6")),
 ];
 
