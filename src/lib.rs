@@ -131,6 +131,12 @@ mod manual {
     #[cfg(feature = "axum")]
     #[doc = include_str!("../docs/outcomes.md")]
     mod outcomes {}
+    #[cfg(all(feature = "axum", feature = "sqlite"))]
+    #[doc = include_str!("../docs/steps.md")]
+    mod steps {}
+    #[cfg(all(feature = "axum", feature = "testing"))]
+    #[doc = include_str!("../docs/testing.md")]
+    mod testing {}
     #[doc = include_str!("../docs/recipes.md")]
     mod recipes {}
     #[doc = include_str!("../docs/reconciling.md")]
