@@ -221,6 +221,35 @@ async fn a_write_beside_a_transaction_step_is_caught_and_one_inside_it_passes() 
     assert!(panic_of(check(false)).await.ends_with("\"order\" as finished:\n2 orders"));
 }
 
+#[cfg(feature = "sea-orm-2")]
+#[tokio::test]
+async fn a_transaction_step_gets_what_its_own_driver_lends() {
+    use sea_orm::{ConnectionTrait, DatabaseTransaction, SqlxPostgresConnector};
+    use tower_idempotency::store::postgres::DriverStore;
+
+    let pool = crate::servers::postgres_store().await.pool().clone();
+    let database = SqlxPostgresConnector::from_sqlx_postgres_pool(pool);
+    database.execute_unprepared("CREATE TABLE orders (id serial)").await.unwrap();
+    let mut runs = 0;
+    let points = crash_at_every_point(async |run| {
+        runs += 1;
+        let (layer, lent) = (layer(run.store(DriverStore::new(database.clone()))), run.clone());
+        let app = app(&layer.resumable(), &Calls::default(), move |_, steps, _| {
+            let run = lent.clone();
+            let order = async move |tx: &mut DatabaseTransaction| {
+                tx.execute_unprepared("INSERT INTO orders DEFAULT VALUES").await.unwrap();
+                run.point("inserted");
+                Outcome::Ok(())
+            };
+            async move { steps.transaction("order", order).await }
+        });
+        run.send(app.router, request(&runs.to_string())).await;
+        let orders = database.execute_unprepared("DELETE FROM orders").await.unwrap();
+        assert_eq!(orders.rows_affected(), 1);
+    });
+    assert_eq!(points.await, 7);
+}
+
 #[cfg(all(feature = "axum", feature = "postgres"))]
 #[tokio::test]
 async fn transactional_mode_keeps_one_row_and_repeats_a_call_outside_the_database() {
