@@ -10,6 +10,7 @@ mod load;
 mod on_redis;
 mod rounds;
 mod scale;
+mod steps;
 
 #[path = "../../support/mod.rs"]
 mod bodies;
@@ -22,7 +23,7 @@ mod servers {
     mod supervisor;
 }
 
-const PARTS: [&str; 9] = [
+const PARTS: [&str; 10] = [
     "latency",
     "throughput",
     "keyless",
@@ -32,6 +33,7 @@ const PARTS: [&str; 9] = [
     "plain-postgres",
     "plain-sqlite",
     "listing",
+    "steps",
 ];
 
 fn main() {
@@ -58,6 +60,7 @@ fn main() {
                 "plain-postgres" => group_commit::postgres().await,
                 "plain-sqlite" => group_commit::sqlite().await,
                 "listing" => listing::compare().await,
+                "steps" => steps::compare().await,
                 other => panic!("{other:?} is none of {PARTS:?}"),
             }
             eprintln!("({part} took {:.0?})", started.elapsed());

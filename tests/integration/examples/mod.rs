@@ -1,6 +1,8 @@
 //! The examples that users copy, each as a running process.
 
 #[cfg(all(feature = "axum", feature = "sqlite"))]
+mod checkout;
+#[cfg(all(feature = "axum", feature = "sqlite"))]
 mod decisions;
 #[cfg(all(feature = "axum", feature = "postgres"))]
 mod postgres;

@@ -33,6 +33,7 @@ mod failover;
 mod freezes;
 mod interface;
 mod mixed_releases;
+mod orders;
 mod outages;
 #[cfg(target_os = "linux")]
 mod overload;

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use http::Request;
 use serde::Deserialize;
 use serde_json::Value;
-use sqlx::{Connection, PgConnection};
+use sqlx::{Connection, PgConnection, SqliteConnection};
 use tempfile::TempDir;
 use tokio::{process::Command, task::JoinHandle};
 
@@ -31,6 +31,9 @@ pub(super) struct Effect {
     pub(super) id: String,
     pub(super) tenant: String,
     pub(super) key: Option<String>,
+    /// The step of an order that it belongs to, and the step's key if it is a line.
+    pub(super) step: Option<String>,
+    pub(super) r#ref: Option<String>,
 }
 
 impl Rig {
@@ -81,13 +84,41 @@ impl Rig {
 
     pub(super) async fn effects(&self) -> Vec<Effect> {
         if self.is_transactional {
-            let mut database = PgConnection::connect(&self.store).await.unwrap();
-            let rows = sqlx::query_as("SELECT id, tenant, key FROM sandbox_payments");
-            let rows = rows.fetch_all(&mut database).await.unwrap();
-            return rows.into_iter().map(|(id, tenant, key)| Effect { id, tenant, key }).collect();
+            return self.rows(None).await;
         }
         let ledger = fs::read_to_string(self.directory.path().join("ledger")).unwrap();
         ledger.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The steps that an order has on this store.
+    pub(super) fn steps(&self) -> &'static [&'static str] {
+        match self.store.split(':').next() {
+            Some("postgres" | "sqlite") => &["reserve", "charge", "order", "receipt"],
+            _ => &["reserve", "charge", "receipt"],
+        }
+    }
+
+    /// The ledger's lines, and then the rows that the step `order` has committed.
+    pub(super) async fn effects_of_orders(&self) -> Vec<Effect> {
+        let mut effects = self.effects().await;
+        if self.steps().contains(&"order") {
+            effects.extend(self.rows(Some("order")).await);
+        }
+        effects
+    }
+
+    async fn rows(&self, step: Option<&str>) -> Vec<Effect> {
+        const ROWS: &str = "SELECT id, tenant, key FROM sandbox_payments";
+        let rows = if self.store.starts_with("sqlite") {
+            let mut database = SqliteConnection::connect(&self.store).await.unwrap();
+            sqlx::query_as(ROWS).fetch_all(&mut database).await
+        } else {
+            let mut database = PgConnection::connect(&self.store).await.unwrap();
+            sqlx::query_as(ROWS).fetch_all(&mut database).await
+        };
+        let effect =
+            |(id, tenant, key)| Effect { id, tenant, key, step: step.map(Into::into), r#ref: None };
+        rows.unwrap().into_iter().map(effect).collect()
     }
 
     /// The ids of one key's effects.
@@ -127,7 +158,12 @@ impl Sandbox {
 
     /// Starts a charge with the switch `before=hold` or `after=hold`, and waits until it is held.
     pub(super) async fn hold(&self, key: &str, switch: &str) -> Pending {
-        let send = || tokio::spawn(self.try_send(switched(key, switch)));
+        self.hold_request(|| switched(key, switch)).await
+    }
+
+    /// The same for any request that has such a switch.
+    pub(super) async fn hold_request(&self, request: impl Fn() -> Request<Body>) -> Pending {
+        let send = || tokio::spawn(self.try_send(request()));
         let (held, mut pending) = (self.count("held").await, send());
         eventually("a held handler", async || {
             // On a loaded machine, a claim can take longer than a short lease.
@@ -195,6 +231,10 @@ pub(super) async fn runs_among(answers: &[Answer], rig: &Rig, key: &str) -> usiz
 
 pub(super) fn switched(key: &str, switches: &str) -> Request<Body> {
     keyed(key).with("x-sandbox", switches)
+}
+
+pub(super) fn order(key: &str, switches: &str) -> Request<Body> {
+    switched(key, switches).at("/v1/orders")
 }
 
 /// A GET of an operator route.

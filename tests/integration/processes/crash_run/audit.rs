@@ -9,16 +9,20 @@ use http::Request;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
-use super::clients::{Clients, Name, Told, charge};
+use super::clients::{Clients, Name, Told, Work};
 use crate::{
-    processes::rig::{Rig, admin, id_in},
+    processes::rig::{Effect, Rig, admin, id_in},
     support::{Answer, PATIENCE, eventually, millis},
 };
 
 #[derive(Clone, Default)]
 pub(super) struct Books {
     told: Vec<Told>,
-    /// The ids of each operation's effects.
+    /// The steps that each operation must have run, if the operations are orders.
+    steps: &'static [&'static str],
+    /// The step and its key, for each call and each row of an order.
+    calls: BTreeMap<Name, Vec<(String, Option<String>)>>,
+    /// The ids of each operation's charges.
     effects: BTreeMap<Name, Vec<String>>,
     /// The state of each record.
     records: BTreeMap<Name, String>,
@@ -28,7 +32,7 @@ pub(super) struct Books {
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Violation {
-    /// There is more than one effect.
+    /// There is more than one charge or order, or a step was repeated with another key.
     Doubled(Name),
     /// A client was told of an effect that is not there.
     Lost(Name),
@@ -38,25 +42,40 @@ pub(super) enum Violation {
     Unrecorded(Name),
     /// A committed record has no effect.
     Invented(Name),
+    /// An order has run some of its steps, and not all.
+    HalfDone(Name),
     Unsettled(Name),
     WrongAnswer(Name, String),
 }
 
 impl Books {
-    /// The records are read before any retry is sent, so only the sweep can have settled them.
+    /// The records are read before any retry is sent, so only the sweep or the finisher can have
+    /// settled them.
     pub(super) async fn read(rig: &Rig, clients: &Clients, told: Vec<Told>) -> Self {
         let deadline = Instant::now() + PATIENCE;
-        for filter in ["state=in_flight", "state=unconfirmed"] {
-            while !list(clients, filter).await.is_empty() && Instant::now() < deadline {
-                sleep(millis(100)).await;
+        let mut books = Self { told, records: list(clients).await, ..Self::default() };
+        while !books.records.values().all(|state| is_settled(state)) && Instant::now() < deadline {
+            sleep(millis(200)).await;
+            books.records = list(clients).await;
+        }
+        let effects = if clients.work == Work::Orders {
+            books.steps = rig.steps();
+            rig.effects_of_orders().await
+        } else {
+            rig.effects().await
+        };
+        for Effect { id, tenant, key, step, r#ref } in effects {
+            let name = (tenant, key.unwrap());
+            if step.as_ref().is_none_or(|step| step == "charge") {
+                books.effects.entry(name.clone()).or_default().push(id);
+            }
+            if let Some(step) = step {
+                books.calls.entry(name).or_default().push((step, r#ref));
             }
         }
-        let mut books = Self { told, records: list(clients, "").await, ..Self::default() };
-        for effect in rig.effects().await {
-            books.effects.entry((effect.tenant, effect.key.unwrap())).or_default().push(effect.id);
-        }
         let replay = async |(n, name): (usize, &Name)| {
-            let answer = ask(clients, n % 2, || charge(name, &mut Rng::with_seed(0))).await;
+            let request = || clients.work.request(name, &mut Rng::with_seed(0));
+            let answer = ask(clients, n % 2, request).await;
             (name.clone(), (answer.gist() == "201 replay").then(|| id_in(&answer)))
         };
         let replays = stream::iter(books.effects.keys().enumerate()).map(replay);
@@ -75,8 +94,16 @@ impl Books {
             check(self.records.get(name).is_some_and(|s| s == "committed"), Unrecorded, name);
             check(self.replays[name].as_ref() == ids.first(), NotReplayed, name);
         }
+        for (name, calls) in &self.calls {
+            for &step in self.steps {
+                let keys: Vec<_> = calls.iter().filter(|call| call.0 == step).collect();
+                check(!keys.is_empty(), HalfDone, name);
+                check(keys.iter().all(|key| *key == keys[0]), Doubled, name);
+                check(step != "order" || keys.len() <= 1, Doubled, name);
+            }
+        }
         for (name, state) in &self.records {
-            check(state == "committed" || state == "failed", Unsettled, name);
+            check(is_settled(state), Unsettled, name);
             check(state != "committed" || self.effects.contains_key(name), Invented, name);
         }
         for Told { name, ids, .. } in &self.told {
@@ -96,8 +123,17 @@ impl fmt::Display for Books {
         let acknowledged = self.told.iter().filter(|told| !told.ids.is_empty()).count();
         let cut_off: usize = self.told.iter().map(|told| told.cut_off).sum();
         write!(f, "{all} operations ({acknowledged} acknowledged), {effects} effects, ")?;
-        write!(f, "{cut_off} requests cut off")
+        write!(f, "{cut_off} requests cut off")?;
+        for &step in self.steps {
+            let calls = self.calls.values().flatten().filter(|call| call.0 == step).count();
+            write!(f, ", {calls} of {step}")?;
+        }
+        Ok(())
     }
+}
+
+fn is_settled(state: &str) -> bool {
+    state == "committed" || state == "failed"
 }
 
 /// A loaded machine may make the store time out.
@@ -106,11 +142,11 @@ async fn ask(clients: &Clients, server: usize, request: impl Fn() -> Request<Bod
     eventually("an answer", ask).await
 }
 
-async fn list(clients: &Clients, filter: &str) -> BTreeMap<Name, String> {
+async fn list(clients: &Clients) -> BTreeMap<Name, String> {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let (mut records, mut cursor) = (BTreeMap::new(), String::new());
     loop {
-        let route = format!("records?limit=1000&cursor={cursor}&{filter}");
+        let route = format!("records?limit=1000&cursor={cursor}");
         let page = ask(clients, 0, || admin(&route)).await.json();
         for item in page["items"].as_array().unwrap() {
             records.insert((text(&item["scope"]), text(&item["key"])), text(&item["state"]));
@@ -126,8 +162,12 @@ async fn list(clients: &Clients, filter: &str) -> BTreeMap<Name, String> {
 fn each_kind_of_violation_is_found() {
     use Violation::*;
     let name = || ("acme".to_owned(), "k".to_owned());
+    let call = |step: &str, key: &str| (step.to_owned(), Some(key.to_owned()));
     let sound = Books {
         told: vec![Told { name: name(), ids: vec!["1".into()], ..Told::default() }],
+        steps: &["reserve", "order"],
+        calls: [(name(), vec![call("reserve", "a"), call("reserve", "a"), call("order", "")])]
+            .into(),
         effects: [(name(), vec!["1".into()])].into(),
         records: [(name(), "committed".into())].into(),
         replays: [(name(), Some("1".into()))].into(),
@@ -147,6 +187,14 @@ fn each_kind_of_violation_is_found() {
     assert_eq!(other_replay, [NotReplayed(name())]);
     let unknown = audit_after(&|books| _ = books.records.insert(name(), "unconfirmed".into()));
     assert_eq!(unknown, [Unrecorded(name()), Unsettled(name())]);
+    for extra in [call("reserve", "b"), call("order", "")] {
+        let again = audit_after(&|books| books.calls.get_mut(&name()).unwrap().push(extra.clone()));
+        assert_eq!(again, [Doubled(name())]);
+    }
+    let half_done = audit_after(&|books| _ = books.calls.get_mut(&name()).unwrap().pop());
+    assert_eq!(half_done, [HalfDone(name())]);
+    let waiting = audit_after(&|books| _ = books.records.insert(name(), "interrupted".into()));
+    assert_eq!(waiting, [Unrecorded(name()), Unsettled(name())]);
     let refused = audit_after(&|books| books.told[0].wrongs.push("409".into()));
     assert_eq!(refused, [WrongAnswer(name(), "409".into())]);
 }

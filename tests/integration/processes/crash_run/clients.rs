@@ -12,9 +12,17 @@ use tokio::{
 };
 
 use crate::{
-    processes::rig::{id_in, switched},
+    processes::rig::{id_in, order, switched},
     support::{Answer, Client, Edit, PATIENCE, TENANT, millis},
 };
+
+/// What the clients ask for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Work {
+    Charges,
+    TransactionalCharges,
+    Orders,
+}
 
 /// A tenant and a key.
 pub(super) type Name = (String, String);
@@ -36,13 +44,15 @@ pub(super) struct Clients {
     servers: Mutex<[Option<Client>; 2]>,
     operations: Arc<Semaphore>,
     requests: Semaphore,
-    is_transactional: bool,
+    pub(super) work: Work,
 }
 
 impl Clients {
-    pub(super) fn new(is_transactional: bool) -> Self {
-        let (operations, requests) = (Arc::new(Semaphore::new(64)), Semaphore::new(24));
-        Self { servers: Mutex::default(), operations, requests, is_transactional }
+    pub(super) fn new(work: Work) -> Self {
+        // Orders meet more kills, and those that wait for a lease to lapse must leave room for others.
+        let room = if work == Work::Orders { 256 } else { 64 };
+        let (operations, requests) = (Arc::new(Semaphore::new(room)), Semaphore::new(24));
+        Self { servers: Mutex::default(), operations, requests, work }
     }
 
     pub(super) fn route(&self, server: usize, client: Option<Client>) {
@@ -89,7 +99,7 @@ impl Clients {
     /// Sends once, may hang up before the answer, and never comes back.
     async fn abandon(&self, name: Name, mut random: Rng) -> Told {
         let _turn = self.requests.acquire().await;
-        let answer = self.send_now(random.usize(..2), charge(&name, &mut random));
+        let answer = self.send_now(random.usize(..2), self.work.request(&name, &mut random));
         let mut told = Told { name, ..Told::default() };
         if let Ok(answer) = timeout(millis(random.u64(1..150)), answer).await {
             self.note(answer, &mut told);
@@ -101,7 +111,8 @@ impl Clients {
         let (mut told, deadline) =
             (Told { name, ..Told::default() }, Instant::now() + 2 * PATIENCE);
         loop {
-            self.note(self.send(server, charge(&told.name, &mut random)).await, &mut told);
+            let request = self.work.request(&told.name, &mut random);
+            self.note(self.send(server, request).await, &mut told);
             if Instant::now() > deadline {
                 told.wrongs.push("no success in time".to_owned());
             }
@@ -118,16 +129,30 @@ impl Clients {
         match (answer.status, answer.code()) {
             (201, None) => told.ids.push(id_in(&answer)),
             (_, Some("IN_FLIGHT" | "STORE_UNAVAILABLE" | "LIMIT_REACHED")) => {}
-            (_, Some("RECONCILE_REQUIRED")) if !self.is_transactional => {}
-            // The handler's own answer, when its INSERT meets a database that has been killed.
-            (500, None) if self.is_transactional => {}
+            (_, Some("RECONCILE_REQUIRED")) if self.work == Work::Charges => {}
+            (_, Some("INTERRUPTED")) if self.work == Work::Orders => {}
+            // The handler's own answer, when a step is told to fail or an INSERT meets a killed database.
+            (500, None) if self.work != Work::Charges => {}
             _ => told.wrongs.push(answer.gist()),
         }
     }
 }
 
-/// Pauses on both sides of the effect give a kill somewhere to land.
-pub(super) fn charge((tenant, key): &Name, random: &mut Rng) -> Request<Body> {
-    let switches = format!("before={},after={}", random.u8(..20), random.u8(..20));
-    switched(key, &switches).with(TENANT, tenant)
+impl Work {
+    /// Pauses on both sides of an effect give a kill somewhere to land. One order in 16 meets an error.
+    pub(super) fn request(self, (tenant, key): &Name, random: &mut Rng) -> Request<Body> {
+        let (before, after) = (random.u8(..20), random.u8(..20));
+        if self != Self::Orders {
+            return switched(key, &format!("before={before},after={after}")).with(TENANT, tenant);
+        }
+        let step = random.choice(["reserve", "charge", "order", "receipt"]).unwrap();
+        // On SQLite, every other write waits for a transaction's pauses.
+        let [before, after] = [before, after].map(|ms| if step == "order" { ms / 8 } else { ms });
+        let switches = match random.u8(..32) {
+            0 => format!("before:{step}=fail"),
+            1 => format!("after:{step}=fail"),
+            _ => format!("before:{step}={before},after:{step}={after}"),
+        };
+        order(key, &switches).with(TENANT, tenant)
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Rig, crash_run, rounds};
+use super::{Rig, Work, crash_run, rounds};
 use crate::servers::PostgresServer;
 
 const SQLX: &str = "--driver sqlx";
@@ -14,7 +14,8 @@ async fn keep_the_promise(drivers: [&'static str; 2]) {
     let postgres = PostgresServer::start(&[]);
     let (name, rig) = (drivers.join(" beside "), Rig::transactional(postgres.url()));
     let restart = Arc::new(move || postgres.restart());
-    assert_eq!(crash_run(&name, rig, Some(restart), drivers, rounds()).await, []);
+    let charges = (rig, Work::TransactionalCharges);
+    assert_eq!(crash_run(&name, charges, Some(restart), drivers, rounds()).await, []);
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! Two servers and their store are killed at random under load, and then the books are audited.
 //!
 //! The long run: `CRASH_ROUNDS=130 cargo test --all-features --test integration crash_run -- --nocapture`.
+//! With orders, `CRASH_ROUNDS=500` and the filter `crash_run::orders` make 20,000 of them and 500 kills.
 //! `CRASH_SEED` repeats a run's choices, though not its timing.
 
 mod audit;
@@ -11,6 +12,7 @@ mod clients;
     feature = "sea-orm-2"
 ))]
 mod drivers;
+mod orders;
 
 use std::{env, sync::Arc};
 
@@ -19,16 +21,13 @@ use tokio::{task::spawn_blocking, time::Instant};
 
 use self::{
     audit::{Books, Violation},
-    clients::Clients,
+    clients::{Clients, Work},
 };
-use super::rig::{Rig, Sandbox};
+use super::rig::{Rig, Sandbox, order, switched};
 use crate::servers::{PostgresServer, RedisServer, sqlite_url};
 
-/// Each round starts this many operations, and kills one server among them.
-const OPERATIONS_PER_ROUND: usize = 100;
-
-/// The store is killed as well in one round of this many.
-const ROUNDS_PER_RESTART: usize = 8;
+/// The store is killed as well, once in this many operations.
+const OPERATIONS_PER_RESTART: usize = 800;
 
 /// Kills the store's server, and starts it on the same data.
 type Restart = Arc<dyn Fn() + Send + Sync>;
@@ -58,7 +57,11 @@ impl Cluster {
             spawn_blocking(move || restart()).await.unwrap();
             self.restarts += 1;
         }
-        let flags = if self.rig.is_transactional { "" } else { "--reconcile --lease-ms 1000" };
+        let flags = match self.clients.work {
+            Work::Charges => "--reconcile --lease-ms 1000",
+            Work::TransactionalCharges => "",
+            Work::Orders => "--reconcile --lease-ms 1000 --finish",
+        };
         for &victim in victims {
             let own = self.flags[victim];
             let server = self.rig.start(&format!("--store-timeout-ms 5000 {flags} {own}")).await;
@@ -75,34 +78,41 @@ fn setting<T: std::str::FromStr>(name: &str) -> Option<T> {
 
 async fn crash_run(
     name: &str,
-    rig: Rig,
+    (rig, work): (Rig, Work),
     restart: Option<Restart>,
     flags: [&'static str; 2],
     rounds: usize,
 ) -> Vec<Violation> {
     let (seed, start) = (setting("CRASH_SEED").unwrap_or(1), Instant::now());
     let mut random = Rng::with_seed(seed);
-    let clients = Arc::new(Clients::new(rig.is_transactional));
+    let clients = Arc::new(Clients::new(work));
     let servers = [None, None];
     let mut cluster =
         Cluster { rig, restart, flags, servers, clients: clients.clone(), kills: 0, restarts: 0 };
     cluster.strike(&[0, 1], false).await;
 
     // However the kills fall, two keys that no client comes back for lose their owner.
-    for switch in ["before=hold", "after=hold"] {
-        cluster.servers[0].as_ref().unwrap().hold(switch, switch).await;
+    for side in ["before", "after"] {
+        let request = || match work {
+            Work::Orders => order(side, &format!("{side}:charge=hold")),
+            _ => switched(side, &format!("{side}=hold")),
+        };
+        cluster.servers[0].as_ref().unwrap().hold_request(request).await;
     }
+    // Each round starts this many operations, and kills one server among them.
+    let per_round = if work == Work::Orders { 40 } else { 100 };
     let mut operations = Vec::new();
     for round in 0..rounds {
-        let (victim, with_store) = ([random.usize(..2)], round % ROUNDS_PER_RESTART == 1);
-        let before = random.usize(..OPERATIONS_PER_ROUND);
+        let (victim, with_store) =
+            ([random.usize(..2)], round % (OPERATIONS_PER_RESTART / per_round) == 1);
+        let before = random.usize(..per_round);
         let mut load = async |count: usize| {
             for _ in 0..count {
                 operations.push(clients.begin(operations.len(), random.fork()).await);
             }
         };
         load(before).await;
-        tokio::join!(load(OPERATIONS_PER_ROUND - before), cluster.strike(&victim, with_store));
+        tokio::join!(load(per_round - before), cluster.strike(&victim, with_store));
     }
     let mut told = Vec::new();
     for operation in operations {
@@ -115,10 +125,15 @@ async fn crash_run(
     let books = Books::read(&cluster.rig, &clients, told).await;
     let (violations, log) = (books.audit(), cluster.rig.log());
     let settled = |applied| log.matches(&format!("applied={applied}")).count();
-    let (applied, not_applied) = (settled(true), settled(false));
+    let recovery = match work {
+        Work::Orders => format!("{} resumed", log.matches("RESUMED").count()),
+        _ => {
+            format!("reconciled {} as applied and {} as not applied", settled(true), settled(false))
+        }
+    };
     println!(
-        "{name}, seed {seed}: {books}, {kills} server kills, {restarts} store restarts, reconciled \
-         {applied} as applied and {not_applied} as not applied, {} violations, {:.0?}",
+        "{name}, seed {seed}: {books}, {kills} server kills, {restarts} store restarts, {recovery}, \
+         {} violations, {:.0?}",
         violations.len(),
         start.elapsed(),
     );
@@ -130,7 +145,8 @@ fn rounds() -> usize {
 }
 
 async fn keeps_the_promise(name: &str, rig: Rig, restart: Option<Restart>) {
-    assert_eq!(crash_run(name, rig, restart, [""; 2], rounds()).await, []);
+    let work = if rig.is_transactional { Work::TransactionalCharges } else { Work::Charges };
+    assert_eq!(crash_run(name, (rig, work), restart, [""; 2], rounds()).await, []);
 }
 
 #[tokio::test]
@@ -161,7 +177,8 @@ async fn transactional_mode_keeps_the_promise() {
 
 #[tokio::test]
 async fn memory_stores_which_share_and_keep_nothing_are_caught() {
-    let violations = crash_run("memory (must fail)", Rig::new("memory"), None, [""; 2], 1).await;
+    let charges = (Rig::new("memory"), Work::Charges);
+    let violations = crash_run("memory (must fail)", charges, None, [""; 2], 1).await;
     assert!(violations.iter().any(|violation| matches!(violation, Violation::Doubled(_))));
     assert!(violations.iter().any(|violation| matches!(violation, Violation::Unrecorded(_))));
     assert!(violations.iter().any(|violation| matches!(violation, Violation::NotReplayed(_))));
