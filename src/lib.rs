@@ -174,4 +174,9 @@ mod manual {
     #[cfg(all(feature = "axum", feature = "postgres"))]
     #[doc = include_str!("../docs/transactions.md")]
     mod transactions {}
+    #[cfg(feature = "sealing")]
+    #[doc = include_str!("../docs/security.md")]
+    mod security {}
+    #[doc = include_str!("../docs/rollout.md")]
+    mod rollout {}
 }

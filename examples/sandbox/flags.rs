@@ -68,6 +68,15 @@ pub(crate) struct Flags {
     /// Makes the effect a row in the record's own transaction (PostgreSQL only)
     #[arg(long)]
     pub(crate) transactional: bool,
+    /// Seals records under this key of 32 bytes. If it is repeated, the first seals and all open
+    #[arg(long, value_name = "HEX")]
+    seal_key: Vec<String>,
+    /// Keys the fingerprints, and has conflicts name the fields that differ. It can be repeated too
+    #[arg(long, value_name = "HEX")]
+    fingerprint_key: Vec<String>,
+    /// Logs each verdict and acts on none
+    #[arg(long)]
+    observe: bool,
     /// Mounts the operator routes under /admin, behind this bearer token
     #[arg(long, value_name = "T")]
     pub(crate) admin_token: Option<String>,
@@ -114,6 +123,9 @@ pub(crate) fn configure<S: Store>(
     if let Some(operations) = flags.max_operations {
         layer = layer.max_operations(operations.get());
     }
+    if flags.observe {
+        layer = layer.observe();
+    }
     if flags.require_key {
         layer = layer.require_key();
     }
@@ -121,10 +133,43 @@ pub(crate) fn configure<S: Store>(
         // The effect is one local write, which cannot land after its process has stopped.
         layer = layer.reconciler("ledger", Duration::ZERO, LedgerLookup(ledger.clone()));
     }
-    layer.wait(Duration::from_millis(flags.wait_ms)).dialect(match flags.dialect {
-        DialectFlag::Default => Dialect::Default,
-        DialectFlag::Ietf => Dialect::Ietf,
-        DialectFlag::Stripe => Dialect::Stripe,
-        DialectFlag::AgenticCommerce => Dialect::AgenticCommerce,
-    })
+    layer.request_id_header("x-request-id").wait(Duration::from_millis(flags.wait_ms)).dialect(
+        match flags.dialect {
+            DialectFlag::Default => Dialect::Default,
+            DialectFlag::Ietf => Dialect::Ietf,
+            DialectFlag::Stripe => Dialect::Stripe,
+            DialectFlag::AgenticCommerce => Dialect::AgenticCommerce,
+        },
+    )
+}
+
+/// The keys are read here and not by clap, whose errors would show them.
+#[cfg(feature = "sealing")]
+pub(crate) fn with_keys<S: Store>(
+    flags: &Flags,
+    mut layer: IdempotencyLayer<S>,
+) -> crate::Result<IdempotencyLayer<S>> {
+    let ring = |flag: &str, keys: &[String]| {
+        keys.join(",").parse().map_err(|error| format!("{flag}: {error}"))
+    };
+    if !flags.seal_key.is_empty() {
+        layer = layer.seal(ring("--seal-key", &flags.seal_key)?);
+    }
+    if !flags.fingerprint_key.is_empty() {
+        layer = layer
+            .keyed_fingerprints(ring("--fingerprint-key", &flags.fingerprint_key)?)
+            .name_differing_fields(16);
+    }
+    Ok(layer)
+}
+
+#[cfg(not(feature = "sealing"))]
+pub(crate) fn with_keys<S: Store>(
+    flags: &Flags,
+    layer: IdempotencyLayer<S>,
+) -> crate::Result<IdempotencyLayer<S>> {
+    if flags.seal_key.is_empty() && flags.fingerprint_key.is_empty() {
+        return Ok(layer);
+    }
+    Err("--seal-key and --fingerprint-key need the cargo feature `sealing`".into())
 }

@@ -21,7 +21,7 @@ use http::HeaderValue;
 use tower_idempotency::{IdempotencyLayer, KeepRequests, MemoryStore, Scope, Store};
 
 use crate::{
-    flags::{Flags, configure},
+    flags::{Flags, configure, with_keys},
     ledger::Ledger,
     orders::Orders,
     payments::Payments,
@@ -106,7 +106,7 @@ async fn serve<S: Store>(
     table: Table,
     layer: IdempotencyLayer<S>,
 ) -> Result<()> {
-    let layer = configure(flags, layer, &payments.ledger);
+    let layer = with_keys(flags, configure(flags, layer, &payments.ledger))?;
     if flags.reconcile {
         tokio::spawn(layer.engine().sweep(Duration::from_secs(1)));
     }
@@ -115,6 +115,7 @@ async fn serve<S: Store>(
     let mut app = payments
         .pauses
         .routes(layer.engine().clone())
+        .route_service("/v1/keys/{key}", layer.key_status())
         .merge(order_routes(flags, orders, &layer))
         .nest("/v1", payments.clone().routes(&["/charges", "/refunds"]).layer(layer.clone()));
     if !flags.resumable_v2 {
@@ -158,13 +159,16 @@ fn admin<S: Store>(layer: &IdempotencyLayer<S>, token: &str) -> Result<Router> {
     use sha2::{Digest, Sha256};
     // Digests are compared, so that the time taken says nothing of the token.
     let expected = Sha256::digest(token);
-    let authenticate = move |request: Request| async move {
+    let authenticate = move |mut request: Request| async move {
         let credentials = request.headers().get("authorization").and_then(|v| v.to_str().ok());
         match credentials.and_then(|credentials| credentials.split_once(' ')) {
             Some((scheme, token))
                 if scheme.eq_ignore_ascii_case("bearer")
                     && Sha256::digest(token.trim()) == expected =>
             {
+                request
+                    .extensions_mut()
+                    .insert(tower_idempotency::admin::Actor::new("admin-token"));
                 Ok(request)
             }
             _ => Err(http::StatusCode::UNAUTHORIZED),

@@ -6,9 +6,10 @@
 use bytes::Bytes;
 use http::Request;
 use libfuzzer_sys::fuzz_target;
+use tower::ServiceExt;
 use tower_idempotency::{
-    IdempotencyLayer, MemoryStore, Record, Resolution, Scope, Store, headers,
-    operator::{Filter, State},
+    IdempotencyLayer, KeyRing, MemoryStore, Record, Resolution, Scope, Store, headers,
+    operator::{Filter, State, StepState},
     store::{RecordId, Version, Write},
 };
 use tower_idempotency_fuzz::{block_on, send};
@@ -54,14 +55,45 @@ fuzz_target!(|data: &[u8]| {
         assert!(may_run || is_ours.iter().any(|name| answer.headers().contains_key(name)));
 
         let Ok(Some(before)) = read else { return };
+        // A planted outline, caller or reply reaches these.
+        let json = Request::post("/").header(headers::IDEMPOTENCY_KEY, "k");
+        let json =
+            json.header("content-type", "application/json").body(r#"{"a":[1]}"#.into()).unwrap();
+        let naming = layer
+            .clone()
+            .keyed_fingerprints(KeyRing::new([[7; 32]]).unwrap())
+            .name_differing_fields(8);
+        send(&naming, json).await;
+        let status = Request::get("/k").body(()).unwrap();
+        assert!(
+            layer
+                .key_status()
+                .oneshot(status)
+                .await
+                .unwrap()
+                .headers()
+                .contains_key("cache-control")
+        );
         if operator.resolve("", "k", version, Resolution::NotApplied).await.is_ok() {
             let after = operator.record("", "k").await.unwrap().unwrap();
-            assert_eq!((after.state(), facts(&after)), (State::Failed, facts(&before)));
+            assert_eq!(facts(&after), facts(&before));
+            // Whatever an operator says, a step that has had its effect stands.
+            let has_lost_a_value =
+                after.steps().iter().any(|it| it.state() == StepState::ValueLost);
+            assert!(
+                matches!(after.state(), State::Failed | State::Interrupted) || has_lost_a_value
+            );
+        } else if before.state() == State::Committed {
+            operator.redact("", "k").await.unwrap();
+            let after = operator.record("", "k").await.unwrap().unwrap();
+            assert_eq!((after.state(), after.is_redacted()), (State::Committed, true));
         }
     });
 });
 
 fn facts(record: &Record) -> String {
     let names = (record.method(), record.path(), record.note(), record.reconciler());
-    format!("{:?}", (names, record.fingerprint(), record.recorded_at(), record.attempts()))
+    let finished = record.steps().iter().filter(|step| step.state() == StepState::Finished);
+    let added = (record.request_id(), finished.map(|step| step.name()).collect::<Vec<_>>());
+    format!("{:?}", (names, added, record.fingerprint(), record.recorded_at(), record.attempts()))
 }

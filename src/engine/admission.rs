@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// A request that loses this many races for one key in a row is braked.
-const MAX_LOST_RACES: u32 = 16;
+pub(super) const MAX_LOST_RACES: u32 = 16;
 
 /// A request that is ready to be decided.
 pub(crate) struct Operation<'a> {
@@ -86,7 +86,8 @@ pub(super) async fn admit<W: Work>(
         if let Some(version) = operation.resumes {
             Box::pin(operation.keep_to(version, context)).await?;
         }
-        let decision = decide(&operation.evidence(context));
+        let decision =
+            decide(&evidence(context, &operation.id, &operation.request, &operation.reading));
         let is_unread = matches!(operation.reading, Reading::NotRead);
         operation.reading = match decision.verdict() {
             Verdict::ReplaySafe if lost_races == MAX_LOST_RACES => {
@@ -151,6 +152,30 @@ async fn read_for_all(
     reading
 }
 
+/// All that `decide` needs to know about `request`.
+pub(super) fn evidence(
+    context: &Context,
+    id: &RecordId,
+    request: &Request,
+    reading: &Reading,
+) -> Evidence {
+    let submitted = request.fingerprint;
+    let evidence = match reading {
+        Reading::NotRead | Reading::Vacant(_) => Evidence::new(submitted),
+        // A transaction's content cannot be seen, and it holds the key for as long as it is open.
+        Reading::Locked => Evidence::new(submitted).in_flight(submitted, Duration::MAX),
+        Reading::Found(record) => record.add_to(record.data.request.compare(request)),
+    };
+    let limit = context.settings.failure_limit;
+    let evidence = evidence
+        .failure_limit(limit.failures, limit.cool_down)
+        .resumable(context.settings.is_resumable());
+    match context.settings.budget {
+        Some(budget) => context.budgets.add_to(budget, id, evidence),
+        None => evidence,
+    }
+}
+
 impl Operation<'_> {
     /// The finisher's request stands for one reading of one record. It must never start an operation
     /// anew, as it would if that had ended and expired. And it is that record's request, even though a
@@ -162,24 +187,6 @@ impl Operation<'_> {
         let record = self.reading.record().filter(|record| record.version() == version);
         self.request = record.ok_or_else(rejections::in_flight)?.data.request.clone();
         Ok(())
-    }
-
-    fn evidence(&self, context: &Context) -> Evidence {
-        let submitted = self.request.fingerprint;
-        let evidence = match &self.reading {
-            Reading::NotRead | Reading::Vacant(_) => Evidence::new(submitted),
-            // A transaction's content cannot be seen, and it holds the key for as long as it is open.
-            Reading::Locked => Evidence::new(submitted).in_flight(submitted, Duration::MAX),
-            Reading::Found(record) => record.add_to(record.data.request.compare(&self.request)),
-        };
-        let limit = context.settings.failure_limit;
-        let evidence = evidence
-            .failure_limit(limit.failures, limit.cool_down)
-            .resumable(context.settings.is_resumable());
-        match context.settings.budget {
-            Some(budget) => context.budgets.add_to(budget, &self.id, evidence),
-            None => evidence,
-        }
     }
 
     fn execution(
@@ -229,7 +236,7 @@ impl Operation<'_> {
                 rejections::not_stored(&record, format_args!("it is {protocol}"))
             }
             (Reason::KeyReused | Reason::FingerprintChanged, _)
-                if record.data.request.is_hidden_from(self.request.extras().caller) =>
+                if record.is_hidden_from(self.request.extras().caller) =>
             {
                 conflict::bound_to_another_caller()
             }

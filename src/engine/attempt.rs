@@ -64,6 +64,8 @@ pub(crate) struct Origin {
     pub(crate) outer: Option<Attempt>,
     /// The settings of the layer that claims it, for the layers inside to compare with their own.
     pub(crate) layer: Option<Arc<dyn Any + Send + Sync>>,
+    /// The request is only observed, so its attempt holds no key.
+    pub(crate) is_dry_run: bool,
 }
 
 /// Tells one attempt from every other.
@@ -196,6 +198,10 @@ impl Attempt {
 
     pub(crate) fn layer<T: Any>(&self) -> Option<&T> {
         self.0.origin.layer.as_ref()?.downcast_ref()
+    }
+
+    pub(crate) fn is_dry_run(&self) -> bool {
+        self.0.origin.is_dry_run
     }
 
     /// A clone can outlive its handler, and then protects nothing.

@@ -79,8 +79,12 @@ impl Context {
 
     /// A place among the operations that may run or wait at once.
     pub(super) fn permit(&self, id: &RecordId) -> Result<Permit, Rejection> {
+        self.permit_in(id.scope())
+    }
+
+    pub(super) fn permit_in(&self, scope: &str) -> Result<Permit, Rejection> {
         self.operations
-            .admit(id.scope(), self.settings.max_operations)
+            .admit(scope, self.settings.max_operations)
             .ok_or_else(rejections::overloaded)
     }
 

@@ -75,18 +75,25 @@ impl Execution {
                 return;
             }
         }
-        let finished = {
-            let mut handler = pin!(work.run(self.attempt.clone(), &mut caller));
-            let until_halted = pin!(poll_fn(|cx| match handler.as_mut().poll(cx) {
-                Poll::Pending if self.attempt.must_stop() => Poll::Ready(Err(Stop::Halted)),
-                poll => poll.map(Ok),
-            }));
-            hold.supervise(until_halted).await.flatten()
-        };
-        let has_lapsed = matches!(finished, Err(Stop::LeaseLapsed));
-        let finished = finished.unwrap_or_else(|stop| stopped(&self.attempt, stop));
-        settle(&self.attempt, finished, has_lapsed, caller).await;
+        perform(&self.attempt, work, caller).await;
     }
+}
+
+/// Runs and settles an attempt that holds its key.
+pub(super) async fn perform<W: Work>(attempt: &Attempt, work: W, mut caller: Caller<W>) -> Outcome {
+    let finished = {
+        let mut handler = pin!(work.run(attempt.clone(), &mut caller));
+        let until_halted = pin!(poll_fn(|cx| match handler.as_mut().poll(cx) {
+            Poll::Pending if attempt.must_stop() => Poll::Ready(Err(Stop::Halted)),
+            poll => poll.map(Ok),
+        }));
+        attempt.hold().supervise(until_halted).await.flatten()
+    };
+    let has_lapsed = matches!(finished, Err(Stop::LeaseLapsed));
+    let finished = finished.unwrap_or_else(|stop| stopped(attempt, stop));
+    let outcome = finished.outcome;
+    settle(attempt, finished, has_lapsed, caller).await;
+    outcome
 }
 
 fn stopped<T>(attempt: &Attempt, stop: Stop) -> Finished<T> {

@@ -20,6 +20,7 @@ mod hold;
 mod import;
 pub mod job;
 mod lending;
+mod observing;
 mod operations;
 pub mod operator;
 mod outcome;
@@ -44,18 +45,18 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
 
-#[cfg(feature = "admin")]
-pub(crate) use self::record::rfc3339;
 pub(crate) use self::{
     admission::{Admitted, Operation},
     attempt::{AttemptId, Origin},
     buffers::Buffer,
+    conflict::bound_to_another_caller,
     finishing::{Resend, Resumption},
+    observing::{DryRun, Observer},
     outcome::{Ending, Exit, Mode, Outcome, UploadEvent},
-    record::{CallerDigest, Protocol, Request},
+    record::{CallerDigest, Protocol, Request, rfc3339},
     records::Reading,
     rejections::{misconfigured, not_stored, unreadable},
-    telemetry::{rejected, span},
+    telemetry::{observed_rejection, rejected, span},
     timing::{within, within_window},
     work::{Caller, Delivery, Finished, Work},
 };
@@ -244,7 +245,26 @@ impl Engine {
     }
 
     pub(crate) async fn has_record(&self, id: &RecordId) -> Result<bool, Rejection> {
-        Ok(self.0.records.read(id).await?.record().is_some())
+        Ok(self.read(id).await?.is_some())
+    }
+
+    /// The record under `id`, with its reply.
+    pub(crate) async fn read(&self, id: &RecordId) -> Result<Option<Box<Record>>, Rejection> {
+        let reading = self.0.records.read(id).await?;
+        Ok(if let Reading::Found(record) = reading { Some(record) } else { None })
+    }
+
+    pub(crate) fn observer(&self, scope: &str) -> Result<Observer, Rejection> {
+        Observer::new(&self.0, scope)
+    }
+
+    pub(crate) async fn dry_run(
+        &self,
+        scope: &str,
+        key: Option<&str>,
+        request: &Request,
+    ) -> Option<DryRun> {
+        DryRun::begin(&self.0, scope, key, request).await
     }
 
     /// Whether `attempt`'s record is in this engine's store.

@@ -78,6 +78,15 @@ impl Records {
         }
     }
 
+    pub(super) fn store(&self) -> &Arc<dyn Store> {
+        &self.store
+    }
+
+    /// The same timeout on another store.
+    pub(super) fn on(&self, store: Arc<dyn Store>) -> Self {
+        Self { timeout: self.timeout, ..Self::new(store) }
+    }
+
     /// Whether both were made from one store value. Two values may still reach one database.
     pub(super) fn shares_store_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.store, &other.store)

@@ -47,6 +47,22 @@ pub(crate) fn rejected(rejection: &Rejection) {
     count!("idempotency_rejections_total", "code" => rejection.code().as_str());
 }
 
+/// The `tracing` target of what an observing layer would have done.
+const OBSERVED: &str = "tower_idempotency::observed";
+
+pub(super) fn observed(id: &RecordId, decision: Decision) {
+    let (verdict, reason) = (decision.verdict().as_str(), decision.reason().as_str());
+    tracing::info!(target: OBSERVED, scope = id.scope(), key = id.key(), verdict, reason);
+    count!("idempotency_observed_decisions_total", "verdict" => verdict, "reason" => reason);
+}
+
+/// A request that an enforcing layer would have refused before it came to a verdict.
+pub(crate) fn observed_rejection(rejection: &Rejection) {
+    let code = rejection.code().as_str();
+    tracing::info!(target: OBSERVED, code, cause = rejection.message());
+    count!("idempotency_observed_rejections_total", "code" => code);
+}
+
 pub(super) fn attempt_ended(effect: Effect) {
     let effect = match effect {
         Effect::Committed => "committed",

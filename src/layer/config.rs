@@ -3,7 +3,7 @@
 use std::{collections::HashMap, fmt, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{HeaderName, Response};
+use http::{HeaderName, Response, request::Parts};
 
 use super::{
     KeySource, Scope, classify::Classifier, kept::KeepRequests, protocol::grpc::Streaming,
@@ -12,6 +12,7 @@ use super::{
 use crate::{engine::Engine, fingerprint::Fingerprinter};
 
 type ReplayHook = dyn Fn(&mut Response<Bytes>) + Send + Sync;
+type Predicate = dyn Fn(&Parts) -> bool + Send + Sync;
 
 #[derive(Clone)]
 pub(super) struct Config {
@@ -21,6 +22,7 @@ pub(super) struct Config {
     pub(super) request_id_header: Option<HeaderName>,
     pub(super) key_source: KeySource,
     pub(super) requires_key: bool,
+    pub(super) is_observed: Option<Arc<Predicate>>,
     pub(super) fingerprinter: Fingerprinter,
     pub(super) read_timeout: Duration,
     /// By `package.Service/Method`. These come before what descriptors say.
@@ -44,6 +46,7 @@ impl Config {
             request_id_header: None,
             key_source: KeySource::default(),
             requires_key: false,
+            is_observed: None,
             fingerprinter: Fingerprinter::new(),
             read_timeout: Duration::from_secs(30),
             streams: HashMap::new(),

@@ -3,8 +3,9 @@
 use bytes::Bytes;
 use http::{Uri, request::Parts, uri::Authority};
 
-use super::{IdempotencyLayer, config::Config};
+use super::{IdempotencyLayer, RequestBody, config::Config, protocol::Call, upload::Loan};
 use crate::{
+    engine,
     fingerprint::{Content, Fingerprinter, Selection},
     rejection::Rejection,
     store::Store,
@@ -33,19 +34,28 @@ impl BodyDigest {
 }
 
 impl Config {
-    /// The content of a keyed request. This is asked before anything is claimed.
-    pub(super) fn content<'a>(
+    /// What the record keeps of a keyed request. `recorded` is the request that the key already has.
+    pub(super) fn request<B>(
         &self,
-        head: &'a Parts,
-        body: &'a Bytes,
-    ) -> Result<Content<'a>, Rejection> {
+        head: &Parts,
+        body: &RequestBody<B>,
+        call: Call,
+        recorded: Option<&engine::Request>,
+    ) -> Result<engine::Request, Rejection> {
         // tonic answers `INTERNAL` to a message that it cannot decode, which would leave the key
         // unknown. The fingerprint's own pass over the message finds that out.
-        let content = content_of(head, body).must_decode();
-        Ok(match head.extensions.get() {
-            Some(BodyDigest(digest)) => content.body_digest(*digest),
-            None => content,
-        })
+        let content = content_of(head, body.bytes()).must_decode();
+        let given = head.extensions.get().map(|BodyDigest(digest)| *digest);
+        let digest = body.loan().map(Loan::digest).or(given);
+        let content = digest.map_or(content, |digest| content.body_digest(digest));
+        let needs_outline = self.engine.settings().needs_outlines();
+        Ok(engine::Request::of(
+            call.protocol(),
+            content,
+            &self.fingerprinter,
+            recorded,
+            needs_outline,
+        )?)
     }
 }
 

@@ -55,16 +55,7 @@ impl<Inner, B> Handler<Inner, B> {
 
     /// What the record keeps of this request.
     pub(super) fn request(&self, reading: &Reading) -> Result<engine::Request, Rejection> {
-        let content = self.config.content(&self.head, self.body.bytes())?;
-        let content = self.body.loan().map_or(content, |loan| content.body_digest(loan.digest()));
-        let fingerprinter = &self.config.fingerprinter;
-        Ok(engine::Request::of(
-            self.call.protocol(),
-            content,
-            fingerprinter,
-            reading.request(),
-            self.config.engine.settings().needs_outlines(),
-        )?)
+        self.config.request(&self.head, &self.body, self.call, reading.request())
     }
 }
 

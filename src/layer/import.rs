@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use http::Request;
 
-use super::{IdempotencyLayer, content::full_uri, protocol::Call};
+use super::{IdempotencyLayer, RequestBody, content::full_uri, protocol::Call};
 use crate::{
     engine::{self, Reply},
     rejection::Rejection,
@@ -44,8 +44,8 @@ impl<S: Store> IdempotencyLayer<S> {
         reply: Reply,
     ) -> Result<bool, Rejection> {
         let (config, (head, body)) = (&self.config, request.into_parts());
-        let (protocol, fingerprinter) =
-            (Call::of(&head.headers, || None).protocol(), &config.fingerprinter);
+        let call = Call::of(&head.headers, || None);
+        let (protocol, fingerprinter) = (call.protocol(), &config.fingerprinter);
         let mut key = config.key_source.find_in_head(&head)?;
         let mut request = match &body {
             Some(body) => {
@@ -57,9 +57,8 @@ impl<S: Store> IdempotencyLayer<S> {
                         &mut key,
                     )?;
                 }
-                let (content, needs_outline) =
-                    (config.content(&head, body)?, config.engine.settings().needs_outlines());
-                engine::Request::of(protocol, content, fingerprinter, None, needs_outline)?
+                let body = RequestBody::<()>::buffered(body.clone().into());
+                config.request(&head, &body, call, None)?
             }
             None => {
                 let endpoint = (head.method.as_str(), full_uri(&head).path());

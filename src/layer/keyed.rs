@@ -64,8 +64,11 @@ where
             };
         let (mut request, fingerprinter) = (request?, &config.fingerprinter);
         config.identify(&mut request, &id, &handler.head)?;
-        let origin =
-            Origin { outer: handler.head.extensions.get().cloned(), layer: Some(config.clone()) };
+        let origin = Origin {
+            outer: handler.head.extensions.get().cloned(),
+            layer: Some(config.clone()),
+            is_dry_run: false,
+        };
         let resumes = handler.head.extensions.remove().map(|it: Resumption| it.version);
         let kept_request = handler.keep(&id);
         let operation = Operation {
@@ -103,7 +106,7 @@ where
 
 /// Reads a request and checks all that can be wrong with it, before anything is claimed. Gives no id
 /// for one that turns out to pass through, and sets `echo` once the key is known to be valid.
-async fn prepare<B>(
+pub(super) async fn prepare<B>(
     config: &Arc<Config>,
     intake: Intake,
     head: &Parts,

@@ -15,8 +15,10 @@ mod import;
 mod intake;
 mod kept;
 mod key_source;
+mod key_status;
 mod keyed;
 mod nesting;
+mod observing;
 #[cfg(feature = "utoipa-6")]
 mod openapi;
 mod protocol;
@@ -44,6 +46,7 @@ pub use self::{
     future::ResponseFuture,
     kept::KeepRequests,
     key_source::KeySource,
+    key_status::KeyStatus,
     render::Dialect,
     scope::Scope,
     service::Idempotency,

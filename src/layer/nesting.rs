@@ -20,7 +20,8 @@ impl Config {
         head: &Parts,
         innermost: &Attempt,
     ) -> Result<bool, Rejection> {
-        for outer in innermost.with_outer_ones().filter(|attempt| attempt.is_running()) {
+        let holds_a_key = |attempt: &&Attempt| attempt.is_running() && !attempt.is_dry_run();
+        for outer in innermost.with_outer_ones().filter(holds_a_key) {
             if let Some(leak) = self.leak_through(outer, id, head) {
                 return Err(engine::misconfigured(leak));
             }

@@ -10,6 +10,9 @@ use crate::{
     validate::header_name,
 };
 
+/// Requests without a valid scope share this one's part of the limits.
+pub(super) const UNKNOWN_SCOPE: &str = "?";
+
 type Getter = Arc<dyn Fn(&Parts) -> Option<String> + Send + Sync>;
 
 /// Whose keys a request's key is among: its tenant, account or user.

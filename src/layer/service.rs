@@ -12,7 +12,7 @@ use tower_service::Service;
 
 use super::{
     RequestBody, ResponseBody, ResponseFuture, body::BoxError, config::Config, handler::Handler,
-    keyed,
+    keyed, observing,
 };
 
 /// A service that is safe to retry, made by [`IdempotencyLayer`](crate::IdempotencyLayer).
@@ -81,6 +81,11 @@ where
             body: RequestBody::unread(body),
             call: intake.call,
         });
-        ResponseFuture::keyed(Box::pin(keyed::serve(self.config.clone(), handler, intake)))
+        let config = self.config.clone();
+        ResponseFuture::keyed(if config.observes(&handler.head) {
+            Box::pin(observing::serve(config, handler, intake))
+        } else {
+            Box::pin(keyed::serve(config, handler, intake))
+        })
     }
 }

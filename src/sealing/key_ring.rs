@@ -111,16 +111,15 @@ impl Key {
     }
 }
 
-/// Takes hex in either case, with spaces or line breaks around the keys.
+/// Takes hex in either case, with spaces or line breaks around the keys. An empty place is refused,
+/// because an unset variable would otherwise change which key comes first.
 impl FromStr for KeyRing {
     type Err = InvalidKeyRing;
 
     fn from_str(text: &str) -> Result<Self, InvalidKeyRing> {
-        let keys =
-            text.split(|c: char| c == ',' || c.is_whitespace()).filter(|key| !key.is_empty());
-        let keys = (1..)
-            .zip(keys)
-            .map(|(place, key)| hex::decode(key).map_err(|_| InvalidKeyRing(Flaw::NotHex(place))));
+        let keys = (1..).zip(text.split(',')).map(|(place, key)| {
+            hex::decode(key.trim()).map_err(|_| InvalidKeyRing(Flaw::NotHex(place)))
+        });
         Self::new(keys.collect::<Result<Vec<_>, _>>()?)
     }
 }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use axum::extract::Request;
 use tower_idempotency::{
-    Doubt, IdempotencyLayer, MemoryStore, Record, Resolution, Store,
+    Doubt, IdempotencyLayer, MemoryStore, Record, Resolution, Scope, Store,
     fingerprint::Selection,
     job::Job,
-    operator::{OperatorError, State},
+    operator::{OperatorError, State, StepState},
     store::{RecordId, Version, Write},
 };
 
@@ -15,9 +15,9 @@ use crate::support::*;
 
 /// The records by their keys, each as the request `keyed(key)` left it unless a test says otherwise.
 fn golden() -> BTreeMap<String, Vec<u8>> {
-    let records: BTreeMap<String, String> =
-        serde_json::from_str(include_str!("data/records-v1.json")).unwrap();
-    records.into_iter().map(|(key, text)| (key, hex::decode(text).unwrap())).collect()
+    let files = [include_str!("data/records-v1.json"), include_str!("data/records-v1-added.json")];
+    let records = files.map(|json| serde_json::from_str::<BTreeMap<String, String>>(json).unwrap());
+    records.into_iter().flatten().map(|(key, text)| (key, hex::decode(text).unwrap())).collect()
 }
 
 fn id(key: &str) -> RecordId {
@@ -106,6 +106,71 @@ on_every_store! {
         assert_eq!(app.gist(keyed("failed")).await, "429 LIMIT_REACHED");
         assert_eq!(app.gist(keyed("refused after failing")).await, "201 ran");
         assert_eq!(app.gist(keyed("tombstone").carrying("anything")).await, "201 ran");
+    }
+
+    async fn golden_callers_imports_and_redactions_keep_their_meaning(store) {
+        let layer = planted(store).await;
+        let app = App::new(&layer.clone().bind_caller(Scope::header("x-user")));
+        for (key, user, gist) in [
+            ("bound", "ann", "201 replay"),
+            ("bound", "bob", "409 KEY_REUSED"),
+            ("imported", "ann", "201 replay"),
+            ("redacted", "ann", "500 RESPONSE_NOT_STORED"),
+            #[cfg(feature = "axum")]
+            ("interpreted", "ann", "409 KEY_REUSED"),
+            ("sealed", "ann", "503 STORE_UNAVAILABLE"),
+        ] {
+            assert_eq!(app.gist(keyed(key).with("x-user", user)).await, gist, "{key}");
+        }
+        let bound = record(&layer, "bound").await;
+        assert_eq!((bound.request_id(), bound.settled_by()), (Some("req_1"), Some("operator:on-call")));
+        assert_eq!(bound.stable_key("charge"), "293e60c6-4f20-89da-80f8-9283c411698a");
+        assert!(record(&layer, "redacted").await.is_redacted());
+    }
+
+    async fn a_golden_journal_is_finished_from_its_kept_request(store) {
+        use StepState::*;
+        let keep = tower_idempotency::KeepRequests::new()
+            .caller(|_| None, |name: String, head| _ = head.extensions.insert(name));
+        let layer = planted(store).await.retention(secs(60)).resumable().keep_requests(keep);
+        let stuck = record(&layer, "in doubt").await;
+        let steps: Vec<_> = stuck.steps().iter().map(|step| (step.name(), step.state())).collect();
+        assert_eq!(steps, [("order", Finished), ("hold", NotApplied), ("charge", Unknown), ("mail", ValueLost)]);
+        assert_eq!((stuck.doubt(), stuck.reconciler()), (Some(Doubt::StepInDoubt), None));
+        let found = Resolution::Applied(tower_idempotency::Reply::http(http::Response::new("")));
+        layer.engine().operator().resolve("acme", "in doubt", stuck.version(), found).await.unwrap();
+        let settled = record(&layer, "in doubt").await;
+        let retention = settled.expires_at().unwrap().duration_since(settled.updated_at()).unwrap();
+        assert!(retention.abs_diff(secs(3600)) < secs(2), "{retention:?}");
+
+        let app = App::with(&layer, async |_, request: Request| {
+            let (head, body) = request.into_parts();
+            let steps = head.extensions.get::<tower_idempotency::Attempt>().unwrap().steps();
+            let price = steps.repeatable("price", async |_| Err::<u8, _>("it ran")).await.unwrap();
+            let charge = steps.once("charge", async |_| Err::<u8, _>("it ran"));
+            let charge = charge.or_find(secs(0), async |_| Ok(Some(7))).await.unwrap();
+            let (caller, body) = (head.extensions.get::<String>().unwrap(), axum::body::to_bytes(body, 99).await.unwrap());
+            format!("{price} {charge} {caller} {} {body:?}", head.uri)
+        });
+        tokio::spawn(layer.finisher(app.router.clone(), millis(10)));
+        let is_done = async || (record(&layer, "interrupted").await.state() == State::Committed).then_some(());
+        eventually("the finished operation", is_done).await;
+        assert_eq!(app.send(keyed("interrupted")).await.body, r#"42 7 ann /v1/charges?gift=1 b"kept body""#);
+    }
+}
+
+#[cfg(all(feature = "axum", feature = "sealing"))]
+on_every_store! {
+    async fn the_golden_sealed_record_opens(store) {
+        let layer = planted(store).await.keyed_fingerprints(crate::security::ring(&[7])).name_differing_fields(8);
+        let app = App::new(&layer);
+        assert_eq!(app.send(respelled("sealed")).await.body, "stored");
+        let conflict = app.send(keyed("sealed").carrying(r#"{"amount":1,"currency":"eur"}"#)).await.json();
+        assert_eq!(conflict["error"]["details"]["differs_in"], serde_json::json!(["content", "/amount"]));
+        assert_eq!(
+            record(&layer, "sealed").await.fingerprint().to_string(),
+            "3fd78abd3535fcc4599b09f488f62f264fcac7f0ca1afa78129c2cf83661282e"
+        );
     }
 }
 

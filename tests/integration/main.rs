@@ -26,6 +26,8 @@ mod operators;
 mod processes;
 mod recipes;
 mod reconciling;
+mod rollout;
+mod security;
 mod servers;
 mod simulation;
 mod steps;

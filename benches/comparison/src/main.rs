@@ -10,6 +10,7 @@ mod load;
 mod on_redis;
 mod rounds;
 mod scale;
+mod sealing;
 mod steps;
 
 #[path = "../../support/mod.rs"]
@@ -23,7 +24,7 @@ mod servers {
     mod supervisor;
 }
 
-const PARTS: [&str; 10] = [
+const PARTS: [&str; 11] = [
     "latency",
     "throughput",
     "keyless",
@@ -34,6 +35,7 @@ const PARTS: [&str; 10] = [
     "plain-sqlite",
     "listing",
     "steps",
+    "sealing",
 ];
 
 fn main() {
@@ -61,6 +63,7 @@ fn main() {
                 "plain-sqlite" => group_commit::sqlite().await,
                 "listing" => listing::compare().await,
                 "steps" => steps::compare().await,
+                "sealing" => sealing::compare().await,
                 other => panic!("{other:?} is none of {PARTS:?}"),
             }
             eprintln!("({part} took {:.0?})", started.elapsed());

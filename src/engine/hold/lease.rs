@@ -23,7 +23,7 @@ use super::{
 use crate::{
     engine::{
         outcome::{Outcome, Stop},
-        record::{Change, Data},
+        record::Data,
         telemetry,
         timing::jittered,
     },
@@ -201,20 +201,14 @@ impl Lease {
 
 /// Writes the outcome. The lease need not be live: the write is conditional on the version.
 pub(super) async fn finish(writer: &Writer, outcome: Outcome, reply: Bytes) -> Settled {
-    let change = match outcome {
-        Outcome::Committed(_) => Change::Commit(reply),
-        Outcome::Refused => Change::Refuse,
-        Outcome::NoEffect => Change::Fail,
+    match outcome {
         Outcome::Unknown(doubt) => {
             tracing::warn!(id = ?writer.id, doubt = doubt.as_str(), "an attempt's effect is unknown");
-            Change::Doubt(doubt)
         }
-        Outcome::Interrupted => {
-            telemetry::interrupted(&writer.id);
-            Change::Interrupt
-        }
-        Outcome::RolledBack(_) => unreachable!("only a transaction is rolled back"),
-    };
+        Outcome::Interrupted => telemetry::interrupted(&writer.id),
+        _ => {}
+    }
+    let change = outcome.change(reply).expect("only a transaction is rolled back");
     let closed = writer.close(change).await;
     match closed {
         Ok(unwritten) => Settled { unwritten, ..Settled::new(outcome.effect(), None) },

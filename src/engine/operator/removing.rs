@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Operator, OperatorError, State};
 use crate::{
-    engine::{audit::Impact, record::codec},
+    engine::{audit::Impact, observing::shadow_namespace, record::codec},
     store::{Entry, RecordId, StoreError, Version, Write, Written},
 };
 
@@ -66,6 +66,13 @@ impl Operator {
                         _ => erased.kept += 1,
                     },
                 }
+            }
+        }
+        let mut shadows =
+            self.pages(&shadow_namespace(&self.context.settings.namespace), Some(scope))?;
+        while let Some(page) = shadows.next().await? {
+            for (id, entry) in page {
+                let _ = self.erase(&id, &entry).await?;
             }
         }
         event.impact = if erased.removed > 0 { Impact::Written } else { Impact::Unchanged };

@@ -7,7 +7,7 @@ mod upload;
 
 pub(super) use self::upload::Upload;
 pub(crate) use self::upload::UploadEvent;
-use super::record::Doubt;
+use super::record::{Change, Doubt};
 use crate::store::HandlerWrites;
 
 /// What an attempt did to the world.
@@ -140,6 +140,18 @@ pub(crate) enum Rollback {
 }
 
 impl Outcome {
+    /// What this does to a record that is held by a lease. A rollback leaves no record to change.
+    pub(super) fn change(self, reply: bytes::Bytes) -> Option<Change> {
+        Some(match self {
+            Self::Committed(_) => Change::Commit(reply),
+            Self::Refused => Change::Refuse,
+            Self::NoEffect => Change::Fail,
+            Self::Unknown(doubt) => Change::Doubt(doubt),
+            Self::Interrupted => Change::Interrupt,
+            Self::RolledBack(_) => return None,
+        })
+    }
+
     pub(crate) fn effect(self) -> Effect {
         match self {
             Self::Committed(_) => Effect::Committed,

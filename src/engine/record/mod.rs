@@ -118,6 +118,16 @@ impl Record {
         self.data.request.protocol
     }
 
+    /// What retries are answered with, if the operation is committed.
+    pub(crate) fn reply(&self) -> Option<&bytes::Bytes> {
+        if let Phase::Committed(reply) = &self.data.phase { Some(reply) } else { None }
+    }
+
+    /// Whether the record is bound to someone other than `caller`, who may learn nothing of it.
+    pub(crate) fn is_hidden_from(&self, caller: Option<CallerDigest>) -> bool {
+        self.data.request.extras().caller.is_some_and(|own| Some(own) != caller)
+    }
+
     /// Whether the latest attempt was claimed as resumable, and its operation has not ended.
     pub(crate) fn is_resumable(&self) -> bool {
         self.data.own_journal().is_some()

@@ -118,11 +118,6 @@ impl Request {
         self.extras.get_or_insert_default()
     }
 
-    /// Whether this request's record is bound to someone other than `caller`, who may learn nothing of it.
-    pub(crate) fn is_hidden_from(&self, caller: Option<CallerDigest>) -> bool {
-        self.extras().caller.is_some_and(|own| Some(own) != caller)
-    }
-
     /// Binds a record from before callers were bound to the caller of its next attempt.
     pub(crate) fn adopt_caller(&mut self, next: &Self) {
         if let Some(caller) = next.extras().caller {

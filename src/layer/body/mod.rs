@@ -4,6 +4,7 @@
 mod collect;
 mod request;
 mod response;
+mod tee;
 
 use bytes::Bytes;
 use http::HeaderMap;
@@ -12,6 +13,7 @@ use http_body::{Frame, SizeHint};
 pub(super) use self::{
     collect::{Collector, Stop},
     response::{StreamSender, Tail},
+    tee::{Copied, tee},
 };
 pub use self::{request::RequestBody, response::ResponseBody};
 pub(super) use crate::BoxError;

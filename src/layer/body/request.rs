@@ -10,7 +10,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::Buffered;
+use super::{Buffered, tee::Tee};
 use crate::layer::upload::Loan;
 
 pin_project! {
@@ -27,6 +27,7 @@ pin_project! {
         Unread { #[pin] body: B },
         Buffered { body: Buffered },
         Lent { loan: Box<Loan<B>> },
+        Observed { tee: Box<Tee<B>> },
     }
 }
 
@@ -43,6 +44,10 @@ impl<B> RequestBody<B> {
         Self { kind: Kind::Lent { loan: Box::new(loan) } }
     }
 
+    pub(crate) fn observed(tee: Tee<B>) -> Self {
+        Self { kind: Kind::Observed { tee: Box::new(tee) } }
+    }
+
     /// The loan, if this is a large upload that streams to its handler.
     pub(crate) fn loan(&self) -> Option<&Loan<B>> {
         if let Kind::Lent { loan } = &self.kind { Some(loan) } else { None }
@@ -52,7 +57,7 @@ impl<B> RequestBody<B> {
     pub(crate) fn bytes(&self) -> &Bytes {
         static NOTHING: Bytes = Bytes::new();
         match &self.kind {
-            Kind::Unread { .. } | Kind::Lent { .. } => &NOTHING,
+            Kind::Unread { .. } | Kind::Lent { .. } | Kind::Observed { .. } => &NOTHING,
             Kind::Buffered { body } => &body.data,
         }
     }
@@ -70,6 +75,7 @@ impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
             KindProjection::Unread { body } => body.poll_frame(cx),
             KindProjection::Buffered { body } => Poll::Ready(body.next_frame().map(Ok)),
             KindProjection::Lent { loan } => loan.poll_frame(cx),
+            KindProjection::Observed { tee } => tee.poll_frame(cx),
         }
     }
 
@@ -78,6 +84,7 @@ impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
             Kind::Unread { body } => body.is_end_stream(),
             Kind::Buffered { body } => body.is_end_stream(),
             Kind::Lent { loan } => loan.is_end_stream(),
+            Kind::Observed { tee } => tee.is_end_stream(),
         }
     }
 
@@ -86,6 +93,7 @@ impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
             Kind::Unread { body } => body.size_hint(),
             Kind::Buffered { body } => body.size_hint(),
             Kind::Lent { loan } => loan.size_hint(),
+            Kind::Observed { tee } => tee.size_hint(),
         }
     }
 }

@@ -158,6 +158,16 @@ impl KeySource {
         Ok(found)
     }
 
+    /// The keys under which a request that was sent with `key` may have its record, in the order in
+    /// which the layer prefers them.
+    pub(super) fn spellings(&self, key: &str) -> Vec<String> {
+        let normalizers = self.0.iter().filter_map(|source| source.normalizer.as_ref());
+        let mut spellings = vec![key.to_owned()];
+        spellings.extend(normalizers.map(|normalize| normalize(key)));
+        spellings.dedup();
+        spellings
+    }
+
     /// Whether no body can hold a key.
     pub(super) fn is_in_head(&self) -> bool {
         self.places().all(|place| matches!(place, Place::Header(_) | Place::Head(_)))

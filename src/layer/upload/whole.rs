@@ -13,12 +13,10 @@ use crate::{
         body::{BoxError, Buffered, Collector, Stop},
         config::Config,
         protocol::Call,
+        scope::UNKNOWN_SCOPE,
     },
     rejection::Rejection,
 };
-
-/// Requests without a scope, which can still have a key in their body, share this one's part of the limit.
-const UNKNOWN_SCOPE: &str = "?";
 
 pub(super) enum Read {
     Whole(Buffered),

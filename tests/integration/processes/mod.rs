@@ -41,5 +41,7 @@ mod pooler;
 mod reconciling;
 mod replicas;
 mod rig;
+#[cfg(feature = "sealing")]
+mod rollouts;
 mod traffic;
 mod transactions;

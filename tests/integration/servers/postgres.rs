@@ -69,6 +69,11 @@ impl PostgresServer {
         format!("postgres://postgres@127.0.0.1:{}/postgres?sslmode=disable", self.port)
     }
 
+    /// Where the server keeps its files.
+    pub(crate) fn directory(&self) -> &std::path::Path {
+        self.supervisor.directory()
+    }
+
     pub(crate) fn kill(&self) {
         self.supervisor.kill();
     }

@@ -96,6 +96,11 @@ impl RedisServer {
         format!("redis://127.0.0.1:{}", self.port)
     }
 
+    /// Where the server keeps its files.
+    pub(crate) fn directory(&self) -> &std::path::Path {
+        self.supervisor.directory()
+    }
+
     pub(crate) fn kill(&self) {
         self.supervisor.kill();
     }

@@ -6,6 +6,7 @@ mod finisher;
 #[cfg(feature = "testing")]
 mod harness;
 mod kinds;
+mod operators;
 #[cfg(feature = "postgres")]
 mod transactions;
 

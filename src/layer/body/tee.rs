@@ -1,0 +1,130 @@
+//! Copies a request's body to an observer, as its handler reads it.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::{BoxError, RequestBody};
+
+type Original<B> = Pin<Box<RequestBody<B>>>;
+
+enum Piece<B> {
+    Data(Bytes),
+    End,
+    /// What the handler has left unread.
+    Rest(Original<B>),
+}
+
+/// The handler's side. It never waits for the observer.
+pub(crate) struct Tee<B> {
+    /// `None` only while this is dropped.
+    body: Option<Original<B>>,
+    copies: Option<UnboundedSender<Piece<B>>>,
+    /// Copying stops once this is used up, which bounds what can wait in the channel.
+    room: usize,
+}
+
+/// The observer's side.
+pub(crate) struct Copied<B> {
+    pieces: UnboundedReceiver<Piece<B>>,
+    rest: Option<Original<B>>,
+    /// How many bytes are still to come, if that is known.
+    left: Option<u64>,
+}
+
+/// The copy has all of a body of up to `limit` bytes, and more than `limit` bytes of any other.
+pub(crate) fn tee<B: Body<Data = Bytes>>(
+    body: RequestBody<B>,
+    limit: usize,
+) -> (Tee<B>, Copied<B>) {
+    let ((copies, pieces), left) = (unbounded_channel(), body.size_hint().exact());
+    let tee = Tee { body: Some(Box::pin(body)), copies: Some(copies), room: limit };
+    (tee, Copied { pieces, rest: None, left })
+}
+
+impl<B> Tee<B> {
+    /// An observer that has gone has seen enough.
+    fn send(&mut self, piece: Piece<B>) {
+        self.copies.take_if(|copies| copies.send(piece).is_err());
+    }
+}
+
+impl<B: Body<Data = Bytes>> Tee<B> {
+    pub(super) fn poll_frame(
+        &mut self,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        let Some(body) = &mut self.body else { return Poll::Ready(None) };
+        let frame = ready!(body.as_mut().poll_frame(cx));
+        match frame.as_ref().map(|frame| frame.as_ref().map(Frame::data_ref)) {
+            Some(Ok(Some(data))) => {
+                self.send(Piece::Data(data.clone()));
+                match self.room.checked_sub(data.len()) {
+                    Some(room) => self.room = room,
+                    None => self.copies = None,
+                }
+            }
+            Some(Err(_)) => self.copies = None,
+            // Trailers end a body too, and are no part of its content.
+            Some(Ok(None)) | None => {
+                self.send(Piece::End);
+                self.copies = None;
+            }
+        }
+        Poll::Ready(frame)
+    }
+
+    pub(super) fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(|body| body.is_end_stream())
+    }
+
+    pub(super) fn size_hint(&self) -> SizeHint {
+        self.body.as_ref().map(|body| body.size_hint()).unwrap_or_default()
+    }
+}
+
+impl<B> Drop for Tee<B> {
+    fn drop(&mut self) {
+        if let Some(body) = self.body.take() {
+            self.send(Piece::Rest(body));
+        }
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for Copied<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        if let Some(rest) = &mut self.rest {
+            return rest.as_mut().poll_frame(cx).map_err(Into::into);
+        }
+        Poll::Ready(match ready!(self.pieces.poll_recv(cx)) {
+            Some(Piece::Data(data)) => {
+                self.left = self.left.map(|left| left.saturating_sub(data.len() as u64));
+                Some(Ok(Frame::data(data)))
+            }
+            Some(Piece::End) => None,
+            Some(Piece::Rest(rest)) => {
+                self.rest = Some(rest);
+                return self.poll_frame(cx);
+            }
+            None => Some(Err("the handler could not read it".into())),
+        })
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.rest {
+            Some(rest) => rest.size_hint(),
+            None => self.left.map(SizeHint::with_exact).unwrap_or_default(),
+        }
+    }
+}

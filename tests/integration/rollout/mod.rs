@@ -1,0 +1,4 @@
+//! Turning the layer on in a live API.
+
+mod importing;
+mod observing;
