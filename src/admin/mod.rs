@@ -5,7 +5,8 @@
 //!
 //! They show (`GET /record`), list (`GET /records`), resolve (`POST /resolve`, `POST /resolve-all`),
 //! redact (`POST /redact`), free (`DELETE /record`), erase (`DELETE /records`), purge (`POST /purge`) and,
-//! with the `sealing` feature, reseal (`POST /reseal`). `docs/runbook.md` has their parameters.
+//! with the `sealing` feature, reseal (`POST /reseal`). The [runbook](crate::manual::runbook) has their
+//! parameters.
 //!
 //! ```
 //! use axum::{Router, extract::Request, http::StatusCode, middleware::map_request};

@@ -28,8 +28,8 @@
 //! # What is retried
 //!
 //! Network errors, timeouts, 429, 5xx, a key in flight and a stalled upload. Never another 4xx, a
-//! reused key, a replay, or one of this crate's 500s without `Retry-After`. `docs/client.md` has the
-//! whole table.
+//! reused key, a replay, or one of this crate's 500s without `Retry-After`. The
+//! [guide](crate::manual::client) has the whole table.
 //!
 //! When the retries run out, the caller gets the last attempt's response or error.
 //!

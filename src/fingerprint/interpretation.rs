@@ -1,7 +1,7 @@
 //! What can change how a handler reads a request, although the fingerprint does not count it.
 //!
 //! Fingerprints are stored, and derived keys are made from them, so they cannot start to count more.
-//! This is a stored format too: `docs/fingerprints.md` specifies it.
+//! This is a stored format too: `docs/formats.md` specifies it.
 
 use std::num::NonZeroU64;
 

@@ -1,6 +1,6 @@
 //! Fixed vectors. Records hold these digests, so a change here turns retries into conflicts.
 //!
-//! The values come from a second implementation of `docs/fingerprints.md`.
+//! The values come from a second implementation of `docs/formats.md`.
 
 use super::*;
 

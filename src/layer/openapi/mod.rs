@@ -26,7 +26,8 @@ use crate::{
 /// Describes the layer in every operation that can have a key: its key's headers, its response
 /// headers, and its rejections with the dialect and the statuses that it has now.
 ///
-/// An operation that some layer has described already is left alone. See `docs/openapi.md`.
+/// An operation that some layer has described already is left alone. See the
+/// [guide](crate::manual::dialects#openapi).
 ///
 /// ```
 /// use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};

@@ -34,7 +34,8 @@ pub enum Dialect {
     /// The errors of the Agentic Commerce Protocol: `{"type", "code", "message"}`.
     ///
     /// **Each path has keys of its own**, as that protocol requires. A route that changes to or from
-    /// this dialect therefore no longer finds its earlier records. See `docs/agentic-commerce.md`.
+    /// this dialect therefore no longer finds its earlier records. See the
+    /// [guide](crate::manual::dialects#the-agentic-commerce-protocol).
     AgenticCommerce,
 }
 

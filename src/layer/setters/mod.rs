@@ -29,7 +29,8 @@ impl<S: Store> IdempotencyLayer<S> {
         self.configure(|config| config.requires_key = true)
     }
 
-    /// How long the body of a keyed request may take to arrive. The default is 30 s.
+    /// A keyed request whose body brings less than 1 KiB a second over this time has stalled. It is also
+    /// the longest that a gRPC response is held back before it counts as a stream. The default is 30 s.
     #[track_caller]
     pub fn read_timeout(self, timeout: Duration) -> Self {
         let timeout = nonzero(timeout, "read timeout");

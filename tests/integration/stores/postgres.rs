@@ -30,7 +30,7 @@ async fn a_row_in_the_documented_layout_is_read() {
             '\000\377record')";
     run(&store, plant).await;
     assert_planted(&store).await;
-    assert!(include_str!("../../../docs/stores.md").contains(&store.schema_sql()));
+    assert!(include_str!("../../../docs/formats.md").contains(&store.schema_sql()));
 }
 
 #[tokio::test]

@@ -36,7 +36,7 @@ async fn a_row_in_the_documented_layout_is_read() {
     let plant = sqlx::query(plant).bind(&b"\x1facme\x1fplanted"[..]).bind(&b"\0\xffrecord"[..]);
     plant.execute(&pool).await.unwrap();
     assert_planted(&store).await;
-    assert!(include_str!("../../../docs/stores.md").contains(&store.schema_sql()));
+    assert!(include_str!("../../../docs/formats.md").contains(&store.schema_sql()));
 }
 
 #[tokio::test]

@@ -72,7 +72,7 @@ async fn a_server_that_cannot_be_used_is_refused_with_the_cause() {
 
 #[tokio::test]
 async fn the_documented_acl_is_enough() {
-    let manual = include_str!("../../../../docs/redis.md");
+    let manual = include_str!("../../../../docs/stores.md");
     let rule = manual.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
     let (server, logs) = (RedisServer::start(&[]), Logs::capture());
     // An ACL that was written for the first release lacks this one.
