@@ -145,7 +145,7 @@ async fn judge<B>(
 where
     B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    let (call, mut body) = (intake.call, RequestBody::unread(body));
+    let (call, mut body) = (intake.call, RequestBody::unread(body.once_touched().await));
     let Some(id) = prepare(&config, intake, &head, &mut body, &mut None).await? else {
         return Ok(());
     };

@@ -38,7 +38,9 @@ impl Keys {
             return Ok(stored.clone());
         }
         let opened = self.rings().find_map(|ring| ring.open(id, stored));
-        opened.unwrap_or(Err(Malformed("it is sealed under a key that this replica does not have")))
+        opened.unwrap_or(Err(Malformed(
+            "it has format version 2, and is sealed under a key that this replica does not have",
+        )))
     }
 
     /// Whether writing `stored` again would seal it under another key, or for the first time.

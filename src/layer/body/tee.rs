@@ -8,6 +8,7 @@ use std::{
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
 use super::{BoxError, RequestBody};
 
@@ -27,6 +28,8 @@ pub(crate) struct Tee<B> {
     copies: Option<UnboundedSender<Piece<B>>>,
     /// Copying stops once this is used up, which bounds what can wait in the channel.
     room: usize,
+    /// Is dropped when the handler first asks for the body.
+    untouched: Option<oneshot::Sender<()>>,
 }
 
 /// The observer's side.
@@ -35,6 +38,7 @@ pub(crate) struct Copied<B> {
     rest: Option<Original<B>>,
     /// How many bytes are still to come, if that is known.
     left: Option<u64>,
+    touched: oneshot::Receiver<()>,
 }
 
 /// The copy has all of a body of up to `limit` bytes, and more than `limit` bytes of any other.
@@ -43,8 +47,14 @@ pub(crate) fn tee<B: Body<Data = Bytes>>(
     limit: usize,
 ) -> (Tee<B>, Copied<B>) {
     let ((copies, pieces), left) = (unbounded_channel(), body.size_hint().exact());
-    let tee = Tee { body: Some(Box::pin(body)), copies: Some(copies), room: limit };
-    (tee, Copied { pieces, rest: None, left })
+    let (untouched, touched) = oneshot::channel();
+    let tee = Tee {
+        body: Some(Box::pin(body)),
+        copies: Some(copies),
+        room: limit,
+        untouched: Some(untouched),
+    };
+    (tee, Copied { pieces, rest: None, left, touched })
 }
 
 impl<B> Tee<B> {
@@ -59,6 +69,7 @@ impl<B: Body<Data = Bytes>> Tee<B> {
         &mut self,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
+        self.untouched = None;
         let Some(body) = &mut self.body else { return Poll::Ready(None) };
         let frame = ready!(body.as_mut().poll_frame(cx));
         match frame.as_ref().map(|frame| frame.as_ref().map(Frame::data_ref)) {
@@ -93,6 +104,14 @@ impl<B> Drop for Tee<B> {
         if let Some(body) = self.body.take() {
             self.send(Piece::Rest(body));
         }
+    }
+}
+
+impl<B> Copied<B> {
+    /// Waits until the handler reads or drops the body. Until then, it is not the client that is slow.
+    pub(crate) async fn once_touched(mut self) -> Self {
+        let _ = (&mut self.touched).await;
+        self
     }
 }
 

@@ -47,7 +47,7 @@ use crate::{
 
 /// An empty schema, in a URL that every driver reads.
 async fn url_at(level: &str) -> String {
-    let url = postgres_url().await.replace("options[search_path]=", "options=-csearch_path%3D");
+    let url = postgres_url().await;
     format!("{url}%20-cdefault_transaction_isolation%3D{}", level.replace(' ', "%5C%20"))
 }
 

@@ -25,7 +25,7 @@ pub(crate) async fn postgres_url() -> String {
     let create = AssertSqlSafe(format!("CREATE SCHEMA {schema}"));
     sqlx::raw_sql(create).execute(&mut connection).await.unwrap();
     connection.close().await.unwrap();
-    format!("{}&options[search_path]={schema}", SHARED.url())
+    format!("{}&options=-csearch_path%3D{schema}", SHARED.url())
 }
 
 /// A server of one test's own, with fsync on.

@@ -86,7 +86,8 @@ async fn an_effect_that_is_not_repeatable_is_caught_in_a_repeatable_step() {
         repeatable(&steps, &calls, "receipt").await.map(drop)
     });
     let fault = fault.await;
-    assert!(fault.ends_with("records the step \"charge\" as finished:\n2 charges"), "{fault}");
+    let point = "records the step \"charge\" as finished and the step \"receipt\" as begun";
+    assert!(fault.ends_with(&format!("{point}:\n2 charges")), "{fault}");
 }
 
 #[tokio::test]

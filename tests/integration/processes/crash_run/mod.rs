@@ -124,11 +124,18 @@ async fn crash_run(
     cluster.strike(&[0, 1], true).await;
     let books = Books::read(&cluster.rig, &clients, told).await;
     let (violations, log) = (books.audit(), cluster.rig.log());
-    let settled = |applied| log.matches(&format!("applied={applied}")).count();
+    let settled = |action: &str| {
+        let action = format!("action={action:?}");
+        log.lines().filter(|it| it.contains(&action) && it.contains("result=\"written\"")).count()
+    };
     let recovery = match work {
         Work::Orders => format!("{} resumed", log.matches("RESUMED").count()),
         _ => {
-            format!("reconciled {} as applied and {} as not applied", settled(true), settled(false))
+            format!(
+                "reconciled {} as applied and {} as not applied",
+                settled("applied"),
+                settled("not_applied")
+            )
         }
     };
     println!(
