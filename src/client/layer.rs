@@ -2,11 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::HeaderName;
 use tower::retry::budget::TpsBudget;
 use tower_layer::Layer;
 
-use super::Retry;
+use super::{Retry, config::Config};
 use crate::{
     headers::IDEMPOTENCY_KEY,
     validate::{header_name, nonzero},
@@ -32,18 +31,6 @@ const MAX_BUDGET_TERM: u32 = 1_000_000;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct RetryLayer(pub(super) Arc<Config>);
-
-#[derive(Clone, Debug)]
-pub(super) struct Config {
-    pub(super) key_header: HeaderName,
-    pub(super) requires_key: bool,
-    pub(super) max_attempts: u32,
-    pub(super) attempt_timeout: Option<Duration>,
-    pub(super) first_backoff: Duration,
-    pub(super) max_backoff: Duration,
-    pub(super) max_retry_after: Duration,
-    pub(super) budget: Arc<TpsBudget>,
-}
 
 impl RetryLayer {
     /// A layer with the default settings, and a budget of its own.

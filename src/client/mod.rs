@@ -37,6 +37,7 @@
 //! a body that is cut off retried too, read it inside this layer.
 
 mod advice;
+mod config;
 mod error;
 mod future;
 mod layer;

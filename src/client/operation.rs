@@ -9,7 +9,7 @@ use http::{HeaderMap, HeaderValue, Method, header::GetAll};
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::{Error, ErrorKind, advice, error::BoxError, layer::Config};
+use super::{Error, ErrorKind, advice, config::Config, error::BoxError};
 use crate::key::{InvalidName, Part, Problem, key_from_header};
 
 /// How a response was obtained. It is in the extensions of every response that comes through a

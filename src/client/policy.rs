@@ -6,7 +6,7 @@ use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Sleep, sleep};
 use tower::retry::{self, budget::Budget};
 
-use super::{Error, advice, layer::Config, operation::Operation};
+use super::{Error, advice, config::Config, operation::Operation};
 
 /// The policy of one call.
 #[derive(Clone)]

@@ -12,7 +12,7 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::{
-    Error, ErrorKind, ResponseFuture, error::BoxError, layer::Config, operation::Operation,
+    Error, ErrorKind, ResponseFuture, config::Config, error::BoxError, operation::Operation,
     policy::Policy,
 };
 

@@ -7,6 +7,8 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
+use bytes::Bytes;
+
 use super::{
     context::Context,
     halt::{Cause, Halt},
@@ -14,6 +16,7 @@ use super::{
     outcome::{Effect, Ending, Exit, Marks, Mode, Outcome, Stop, UploadEvent, judge, would_commit},
     record::{CallerDigest, Step, derived_key, stable_key},
     rejections,
+    reply::Reply,
     step_plan::Visits,
     telemetry,
 };
@@ -242,6 +245,22 @@ impl Attempt {
     /// Whether `ending` commits, provided that the request's body is sound.
     pub(crate) fn would_commit(&self, ending: Ending) -> bool {
         would_commit(self.mode(), ending, self.marks_with_journal())
+    }
+
+    /// What to store for this attempt, which has committed, and whose handler gave `reply` for its retries.
+    pub(crate) fn adopt(&self, reply: &Reply) -> Option<Bytes> {
+        if let Some(id) = &reply.resource_id {
+            self.set_resource_id(id);
+        }
+        let cause = if reply.protocol != self.0.hold.inspect(|data| data.request.protocol) {
+            "it is of another protocol than the request"
+        } else if reply.encoded.len() > self.0.hold.context().settings.max_response_size {
+            "it is larger than max_response_size"
+        } else {
+            return Some(reply.encoded.clone());
+        };
+        tracing::error!(id = ?self.id(), cause, "a handler's reply for its retries is not stored");
+        None
     }
 
     pub(crate) fn note_upload(&self, event: UploadEvent) {

@@ -140,3 +140,28 @@ async fn settle<W: Work>(
         Box::pin(hold.keep_writing(*write)).await;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Nothing;
+
+    impl Work for Nothing {
+        type Output = ();
+
+        async fn run(self, _: Attempt, _: &mut Caller<Self>) -> Finished<()> {
+            Finished::without_answer(Outcome::Refused)
+        }
+    }
+
+    /// Each first run allocates this future and moves it into place, which is why rare paths are boxed.
+    #[test]
+    fn the_task_of_an_attempt_stays_small() {
+        fn size<F>(_: impl FnOnce(Execution, Nothing, Caller<Nothing>) -> F) -> usize {
+            size_of::<F>()
+        }
+        let size = size(Execution::run);
+        assert!(size <= 1280, "{size} bytes");
+    }
+}

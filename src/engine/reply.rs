@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use super::{attempt::Attempt, record::Protocol};
+use super::record::Protocol;
 
 /// What the retries of an operation get: the result that a reconciler or an operator found, or one that
 /// a handler gives in place of its own response.
@@ -57,23 +57,6 @@ impl Reply {
     pub fn resource_id(mut self, id: impl Into<String>) -> Self {
         self.resource_id = Some(id.into());
         self
-    }
-
-    /// What to store for an `attempt` that has committed, and whose handler gave this for its retries.
-    pub(crate) fn adopt(&self, attempt: &Attempt) -> Option<Bytes> {
-        let hold = attempt.hold();
-        if let Some(id) = &self.resource_id {
-            attempt.set_resource_id(id);
-        }
-        let cause = if self.protocol != hold.inspect(|data| data.request.protocol) {
-            "it is of another protocol than the request"
-        } else if self.encoded.len() > hold.context().settings.max_response_size {
-            "it is larger than max_response_size"
-        } else {
-            return Some(self.encoded.clone());
-        };
-        tracing::error!(id = ?attempt.id(), cause, "a handler's reply for its retries is not stored");
-        None
     }
 }
 

@@ -5,7 +5,8 @@ use std::num::NonZeroU64;
 use http::{HeaderName, header::HOST};
 
 use super::{
-    Content, ContentError, Fingerprint, KeyLookupError, Pointer, RawDigest, Selection,
+    Content, ContentError, DEPTH_CEILING, Fingerprint, KeyLookupError, Pointer, RawDigest,
+    Selection,
     error::Stop,
     form::Form,
     grpc::{Message, Messages},
@@ -23,9 +24,6 @@ use super::{Descriptors, protobuf::Reader};
 const VERSION: u8 = 1;
 
 const DEFAULT_DEPTH: usize = 128;
-
-/// The highest `max_depth`. The parsers recurse, and this many levels fit in a small stack.
-pub(super) const DEPTH_CEILING: usize = 512;
 
 /// The byte before a body or a gRPC message that says which form it is in.
 mod kind {

@@ -8,8 +8,7 @@ use std::num::NonZeroU64;
 use http::header::HOST;
 
 use super::{
-    Content, brackets,
-    fingerprinter::DEPTH_CEILING,
+    Content, DEPTH_CEILING, brackets,
     form::{self, Form},
     hasher::Hasher,
     json,

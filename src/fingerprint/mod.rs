@@ -64,3 +64,6 @@ pub(crate) use self::{
     pointer::Pointer,
     raw::RawDigest,
 };
+
+/// The highest `max_depth`. The parsers recurse, and this many levels fit in a small stack.
+const DEPTH_CEILING: usize = 512;

@@ -144,7 +144,7 @@ where
             Err(overruled) => return overruled,
         };
         let reply = match (outcome, for_retries) {
-            (Outcome::Committed(_), Some(reply)) => reply.adopt(&attempt),
+            (Outcome::Committed(_), Some(reply)) => attempt.adopt(reply),
             (Outcome::Committed(_), None) if is_whole => {
                 Some(stored::encode(&head, &tail.rest, config.stores_cookies))
             }

@@ -195,3 +195,24 @@ fn with_echo<B>(mut response: Response<B>, key: Option<HeaderValue>, call: Call)
     }
     response
 }
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use tower::util::BoxCloneService;
+
+    use super::*;
+
+    type Inner = BoxCloneService<Request<RequestBody<String>>, Response<String>, Infallible>;
+
+    /// Each keyed request allocates this future and moves it into place, which is why rare paths are boxed.
+    #[test]
+    fn the_future_of_a_keyed_request_stays_small() {
+        fn size<F>(_: impl FnOnce(Arc<Config>, Box<Handler<Inner, String>>, Intake) -> F) -> usize {
+            size_of::<F>()
+        }
+        let size = size(serve);
+        assert!(size <= 1792, "{size} bytes");
+    }
+}

@@ -1,7 +1,10 @@
 //! Why an operator's call was refused.
 
-use super::Unreadable;
-use crate::{key::InvalidName, store::StoreError};
+use crate::{
+    key::InvalidName,
+    store::{RecordId, StoreError, Version},
+    wire::Malformed,
+};
 
 /// An operator's call that failed. Only [`Store`](Self::Store) may have changed anything.
 #[derive(Debug, thiserror::Error)]
@@ -48,5 +51,35 @@ pub enum OperatorError {
 impl From<StoreError> for OperatorError {
     fn from(error: StoreError) -> Self {
         if error.is_invalid_cursor() { Self::InvalidCursor } else { Self::Store(error) }
+    }
+}
+
+/// A record that cannot be decoded. Requests with its key are refused until it is forgotten.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("the record at version {version} is unreadable: {cause}")]
+pub struct Unreadable {
+    id: RecordId,
+    version: Version,
+    cause: Malformed,
+}
+
+impl Unreadable {
+    pub(super) fn new(id: &RecordId, version: Version, cause: Malformed) -> Self {
+        Self { id: id.clone(), version, cause }
+    }
+
+    /// The record's scope.
+    pub fn scope(&self) -> &str {
+        self.id.scope()
+    }
+
+    /// The record's key.
+    pub fn key(&self) -> &str {
+        self.id.key()
+    }
+
+    /// The version to give to [`Operator::forget`](super::Operator::forget).
+    pub fn version(&self) -> Version {
+        self.version
     }
 }

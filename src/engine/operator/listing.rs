@@ -5,11 +5,10 @@ use std::{num::NonZeroUsize, time::SystemTime};
 use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use sha2::{Digest, Sha256};
 
-use super::{Operator, OperatorError, STORE_PAGE, State};
+use super::{Operator, OperatorError, STORE_PAGE, State, Unreadable};
 use crate::{
     engine::record::{Doubt, Record},
-    store::{Query, RecordId, Version},
-    wire::Malformed,
+    store::Query,
 };
 
 /// A listing gives up filling its page after this many store calls, and returns it short.
@@ -150,36 +149,6 @@ impl Listing {
     /// The cursor of the next page, or `None` on the last.
     pub fn next(&self) -> Option<&str> {
         self.next.as_deref()
-    }
-}
-
-/// A record that cannot be decoded. Requests with its key are refused until it is forgotten.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("the record at version {version} is unreadable: {cause}")]
-pub struct Unreadable {
-    id: RecordId,
-    version: Version,
-    cause: Malformed,
-}
-
-impl Unreadable {
-    pub(super) fn new(id: &RecordId, version: Version, cause: Malformed) -> Self {
-        Self { id: id.clone(), version, cause }
-    }
-
-    /// The record's scope.
-    pub fn scope(&self) -> &str {
-        self.id.scope()
-    }
-
-    /// The record's key.
-    pub fn key(&self) -> &str {
-        self.id.key()
-    }
-
-    /// The version to give to [`Operator::forget`].
-    pub fn version(&self) -> Version {
-        self.version
     }
 }
 

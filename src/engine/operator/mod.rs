@@ -12,8 +12,8 @@ mod rewriting;
 use std::{num::NonZeroUsize, sync::Arc};
 
 pub use self::{
-    error::OperatorError,
-    listing::{Filter, Listing, Unreadable},
+    error::{OperatorError, Unreadable},
+    listing::{Filter, Listing},
     removing::Erased,
 };
 pub use super::record::{State, Step, StepState};

@@ -5,8 +5,13 @@ use std::{error::Error, sync::Arc};
 use redis::{Cmd, FromRedisValue, RedisError, RedisFuture, Value, aio::ConnectionLike};
 use tokio::time::Instant;
 
-use super::{keeper::Keeper, link::Lane, scripts::Script};
-use crate::{BoxError, store::StoreError};
+use super::{
+    failure::{Failure, says},
+    keeper::Keeper,
+    link::Lane,
+    scripts::Script,
+};
+use crate::store::StoreError;
 
 /// What a server answers to a call that it has not begun, or at a script's first write.
 const REFUSALS: [&str; 6] = ["BUSY", "LOADING", "MASTERDOWN", "MISCONF", "NOREPLICAS", "READONLY"];
@@ -25,18 +30,6 @@ pub(super) trait Lent: Send + Sync + 'static {
 impl<C: ConnectionLike + Clone + Send + Sync + 'static> Lent for C {
     fn send<'a>(&'a self, command: &'a Cmd) -> RedisFuture<'a, Value> {
         Box::pin(async { self.clone().req_packed_command(command).await?.extract_error() })
-    }
-}
-
-/// Why one sending of a command failed.
-pub(super) enum Failure {
-    NotSent(BoxError),
-    Sent(RedisError),
-}
-
-impl Failure {
-    pub(super) fn too_late() -> Self {
-        Self::NotSent("the claim's time ran out before it could be sent to Redis".into())
     }
 }
 
@@ -111,14 +104,4 @@ impl Connection {
 /// Whether a call failed because its key holds something other than a string.
 pub(super) fn is_wrong_type(error: &StoreError) -> bool {
     error.source().and_then(|cause| cause.downcast_ref()).is_some_and(|e| says(e, "WRONGTYPE"))
-}
-
-/// Whether the server's error has this code. Redis 6.2 wraps an error inside a script in an `ERR`,
-/// where most codes follow a hyphen.
-pub(super) fn says(error: &RedisError, code: &str) -> bool {
-    let wraps = |detail: &str| {
-        detail.starts_with("Error running script")
-            && detail.split(' ').any(|word| word.trim_start_matches('-') == code)
-    };
-    error.code() == Some(code) || error.detail().is_some_and(wraps)
 }

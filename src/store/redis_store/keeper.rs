@@ -14,7 +14,7 @@ use tokio::{
 
 use super::{
     RedisOptions,
-    connection::{Failure, says},
+    failure::{Failure, says},
     link::{Lane, Link},
 };
 use crate::store::reclaimer::Reclaimer;

@@ -19,7 +19,7 @@ use tokio::{
     time::{Instant, timeout_at},
 };
 
-use super::connection::Failure;
+use super::failure::Failure;
 
 /// How many claims may await their reply. The rest wait here, where they can still be given up.
 const CLAIMS_AT_ONCE: usize = 512;

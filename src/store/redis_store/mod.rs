@@ -1,6 +1,7 @@
 //! The store in Redis or Valkey.
 
 mod connection;
+mod failure;
 mod keeper;
 mod layout;
 mod link;

@@ -4,10 +4,7 @@ use std::{collections::BTreeSet, sync::Mutex, time::Duration};
 
 use redis::{FromRedisValue, InfoDict, Value};
 
-use super::{
-    connection::{Connection, Failure},
-    link::Lane,
-};
+use super::{connection::Connection, failure::Failure, link::Lane};
 use crate::{BoxError, store::StoreError};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
