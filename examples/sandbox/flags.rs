@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
 use clap::{Parser, ValueEnum};
 use tower_idempotency::{Dialect, IdempotencyLayer, Store};
 
-use crate::{ledger::Ledger, payments::LedgerLookup};
+use crate::{ledger::Ledger, payments};
 
 /// A payments server on which every verdict can be provoked with curl.
 #[derive(Parser)]
@@ -131,7 +131,7 @@ pub(crate) fn configure<S: Store>(
     }
     if flags.reconcile {
         // The effect is one local write, which cannot land after its process has stopped.
-        layer = layer.reconciler("ledger", Duration::ZERO, LedgerLookup(ledger.clone()));
+        layer = layer.reconciler("ledger", Duration::ZERO, payments::reconciler(ledger.clone()));
     }
     layer.request_id_header("x-request-id").wait(Duration::from_millis(flags.wait_ms)).dialect(
         match flags.dialect {

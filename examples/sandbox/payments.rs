@@ -12,7 +12,7 @@ use axum::{
 use http::{HeaderMap, StatusCode, header};
 use http_body_util::BodyExt;
 use serde_json::json;
-use tower_idempotency::{Attempt, Effect, Reconciler, Record, Reply, Resolution, async_trait};
+use tower_idempotency::{Attempt, Effect, Reconciler, Record, Reply, Resolution, reconciler_fn};
 
 #[cfg(feature = "postgres")]
 use crate::drivers::{Database, Within};
@@ -132,17 +132,23 @@ fn failure(status: StatusCode, message: &str) -> Response {
     (status, axum::Json(json!({"error": {"message": message}}))).into_response()
 }
 
-/// An effect happened if, and only if, the ledger has its line.
-pub(crate) struct LedgerLookup(pub(crate) Arc<Ledger>);
-
-#[async_trait]
-impl Reconciler for LedgerLookup {
-    async fn reconcile(&self, record: Record) -> Result<Resolution> {
-        Ok(match self.0.find(record.scope(), record.key())? {
+/// Answers for the payment routes alone, whose effect happened if, and only if, the ledger has its line.
+pub(crate) fn reconciler(ledger: Arc<Ledger>) -> impl Reconciler {
+    let look_up = reconciler_fn(async move |record: Record| -> Result<Resolution> {
+        Ok(match ledger.find(record.scope(), record.key())? {
             Some(id) => {
                 Resolution::Applied(Reply::http(created(record.path(), &id)).resource_id(id))
             }
             None => Resolution::NotApplied,
         })
+    });
+    if cfg!(feature = "axum") {
+        look_up
+            .endpoint("POST /v1/charges")
+            .endpoint("POST /v1/refunds")
+            .endpoint("POST /v2/charges")
+    } else {
+        // The layer then sees a path without the prefix that it is nested under.
+        look_up.endpoint("POST /charges").endpoint("POST /refunds")
     }
 }

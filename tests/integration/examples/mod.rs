@@ -74,3 +74,23 @@ async fn stop_cleanly(server: Example) {
     server.signal("TERM");
     assert_eq!(server.exited().await.code(), Some(0));
 }
+
+/// One that is not bound would free the keys of any route that someone adds to their copy.
+#[test]
+fn every_reconciler_in_the_examples_is_bound_to_its_endpoints() {
+    let mut paths = vec![std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("examples")];
+    let mut reconcilers = 0;
+    while let Some(path) = paths.pop() {
+        if path.is_dir() && !path.ends_with("target") {
+            paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+        } else if path.extension().is_some_and(|it| it == "rs") {
+            let code = std::fs::read_to_string(&path).unwrap();
+            if code.contains("Resolution::NotApplied") {
+                reconcilers += 1;
+                let bindings = [".endpoint(", ".job(", "fn answers_for("];
+                assert!(bindings.iter().any(|it| code.contains(it)), "{}", path.display());
+            }
+        }
+    }
+    assert!(reconcilers > 0);
+}
