@@ -6,10 +6,10 @@ use axum::{body::Body, response::IntoResponse};
 use futures_util::stream;
 use http::{StatusCode, header::CONTENT_TYPE};
 use tokio::sync::mpsc;
-use tower_idempotency::Effect;
+use tower_idempotency::{Effect, fingerprint::Selection};
 
 use super::{Shop, at_first, execute, ordering};
-use crate::support::{Answer, App, created, eventually, grpc_call, keyed, millis, secs};
+use crate::support::{Answer, App, Edit, created, eventually, grpc_call, keyed, millis, secs};
 
 /// Checks the first answer, that nothing is left of its attempt, and that the retry runs.
 async fn rolls_back(shop: &Shop, app: App, gist: &str) -> Answer {
@@ -121,4 +121,26 @@ async fn an_early_mark_does_not_commit_a_handler_that_timed_out() {
         StatusCode::REQUEST_TIMEOUT
     });
     rolls_back(&shop, app, "408 ran").await;
+}
+
+/// A panic leaves no record, as a crash does, so nothing binds the retry to the first one's content.
+#[tokio::test]
+async fn a_provider_gets_one_stable_key_whatever_the_retry_or_a_deploy_has_changed() {
+    async fn crash() {
+        panic!("after the charge");
+    }
+    let shop = Shop::open().await;
+    let (provider, mut calls) = mpsc::unbounded_channel();
+    let deployed = shop.layer().selection(Selection::new().excludes(["/sent_at"]).unwrap());
+    for (layer, sent_at) in [(shop.layer(), 1), (shop.layer(), 2), (deployed, 1)] {
+        let provider = provider.clone();
+        let app = at_first(&layer, move |attempt| {
+            provider.send(attempt.stable_key("charge")).unwrap();
+            crash()
+        });
+        app.send(keyed("k").carrying(format!(r#"{{"amount": 100, "sent_at": {sent_at}}}"#))).await;
+        assert_eq!(shop.rows().await, (0, 0));
+    }
+    let [first, others @ ..] = [(); 3].map(|()| calls.try_recv().unwrap());
+    assert_eq!(others, [first.clone(), first]);
 }
