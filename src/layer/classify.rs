@@ -38,6 +38,17 @@ impl SpokeFor {
         }
         response.insert(Self { attempt, stated, did_not_run: stated.is_none() });
     }
+
+    /// Labels a stated effect on its way out of a layer that has claimed nothing, as for a request
+    /// without a key. A label from further in stays.
+    #[inline]
+    pub(super) fn label_passing(response: &mut Extensions, attempt: Option<AttemptId>) {
+        if let stated @ Some(_) = response.get::<Effect>().copied()
+            && response.get::<Self>().is_none_or(|label| label.stated != stated)
+        {
+            Self::label(response, attempt, stated);
+        }
+    }
 }
 
 /// What a response's extensions and headers say about the effect of one attempt.
@@ -113,7 +124,7 @@ impl Classifier {
     pub(super) fn is_honoured_by(&self, outer: &Self) -> bool {
         let has_the_same_custom = match (&self.custom, &outer.custom) {
             (Some(own), Some(outer)) => Arc::ptr_eq(own, outer),
-            (own, _) => own.is_none(),
+            (own, outer) => own.is_none() && outer.is_none(),
         };
         has_the_same_custom
             && (self.server_errors_have_no_effect || !outer.server_errors_have_no_effect)

@@ -10,7 +10,8 @@ use futures_util::future::BoxFuture;
 use http::Response;
 use pin_project_lite::pin_project;
 
-use super::ResponseBody;
+use super::{ResponseBody, classify::SpokeFor};
+use crate::engine::AttemptId;
 
 type Output<B, E> = Result<Response<ResponseBody<B>>, E>;
 
@@ -26,14 +27,15 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<F, B, E> {
-        Passing { #[pin] future: F },
+        Passing { #[pin] future: F, outer: Option<AttemptId> },
         Keyed { future: BoxFuture<'static, Output<B, E>> },
     }
 }
 
 impl<F, B, E> ResponseFuture<F, B, E> {
-    pub(super) fn passing(future: F) -> Self {
-        Self { kind: Kind::Passing { future } }
+    /// `outer` is the attempt that the request is a part of.
+    pub(super) fn passing(future: F, outer: Option<AttemptId>) -> Self {
+        Self { kind: Kind::Passing { future, outer } }
     }
 
     pub(super) fn keyed(future: BoxFuture<'static, Output<B, E>>) -> Self {
@@ -46,9 +48,10 @@ impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for ResponseFuture
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         match self.project().kind.project() {
-            KindProjection::Passing { future } => {
-                future.poll(cx).map_ok(|response| response.map(ResponseBody::unread))
-            }
+            KindProjection::Passing { future, outer } => future.poll(cx).map_ok(|mut response| {
+                SpokeFor::label_passing(response.extensions_mut(), *outer);
+                response.map(ResponseBody::unread)
+            }),
             KindProjection::Keyed { future } => future.as_mut().poll(cx),
         }
     }

@@ -9,8 +9,9 @@ use tower_service::Service;
 use tracing::Instrument;
 
 use super::{
-    BodyDigest, RequestBody, ResponseBody, body::BoxError, config::Config, handler::Handler,
-    intake::Intake, key_source::Key, protocol::Call, stream::LAST_EVENT_ID, upload::Loan,
+    BodyDigest, RequestBody, ResponseBody, ResponseFuture, body::BoxError, config::Config,
+    handler::Handler, intake::Intake, key_source::Key, nesting::is_held_by_a_transaction,
+    protocol::Call, stream::LAST_EVENT_ID, upload::Loan,
 };
 use crate::{
     engine::{self, Admitted, Attempt, Operation, Origin, Resumption, hashing},
@@ -37,7 +38,7 @@ where
         Ok(Some(id)) => id,
         Ok(None) => {
             let response = handler.inner.call(Request::from_parts(handler.head, handler.body));
-            return Ok(Box::pin(response).await?.map(ResponseBody::unread));
+            return Box::pin(ResponseFuture::passing(response, outer)).await;
         }
         Err(rejection) => {
             Box::pin(config.make_way_for_refusal(&handler.head, &mut handler.body, call)).await;
@@ -71,6 +72,7 @@ where
         };
         let resumes = handler.head.extensions.remove().map(|it: Resumption| it.version);
         let kept_request = handler.keep(&id);
+        let is_held_outside = is_held_by_a_transaction(&id, &handler.head);
         let operation = Operation {
             id,
             request,
@@ -81,7 +83,12 @@ where
             kept_request,
             resumes,
         };
-        Ok(match config.engine.admit(operation, handler).await? {
+        let admitted = if is_held_outside {
+            Box::pin(config.admit_inside_a_transaction(operation, handler)).await?
+        } else {
+            config.engine.admit(operation, handler).await?
+        };
+        Ok(match admitted {
             Admitted::Ran(result) => result,
             Admitted::Replay(record, reply) => {
                 // So far only the client says that this is the same content.
@@ -124,7 +131,11 @@ where
         Ok(id)
     };
     let mut id = key.as_ref().map(&mut name).transpose()?;
-    call.check_head(&head.headers)?;
+    // An HTTP request whose body may hold no key is refused only once one is found there.
+    let is_checked_later = looks_in_body && id.is_none() && matches!(call, Call::Http);
+    if !is_checked_later {
+        call.check_head(&head.headers)?;
+    }
 
     // Before the body is read, since the outer layer's limits are the ones that apply to it.
     if !looks_in_body
@@ -149,6 +160,9 @@ where
             &mut key,
         )?;
         id = key.as_ref().map(name).transpose()?;
+        if is_checked_later && id.is_some() {
+            call.check_head(&head.headers)?;
+        }
         if let (Some(id), Some(key)) = (&mut id, &key)
             && !is_this_layers(config, head, key, id).await?
         {
@@ -176,16 +190,30 @@ async fn is_this_layers(
     key: &Key,
     id: &mut RecordId,
 ) -> Result<bool, Rejection> {
-    if let Some(spelling) = key.earlier_spelling() {
-        let earlier = config.record_id(head, spelling)?;
-        if Box::pin(config.engine.has_record(&earlier)).await? {
-            *id = earlier;
-        }
+    if key.earlier_spellings().next().is_some()
+        && let Some(earlier) = Box::pin(earlier_record(config, head, key)).await?
+    {
+        *id = earlier;
     }
     match head.extensions.get() {
         Some(outer) => Ok(!Box::pin(config.is_claimed_outside(id, head, outer)).await?),
         None => Ok(true),
     }
+}
+
+/// The record that `key` has under one of its earlier spellings, if any.
+async fn earlier_record(
+    config: &Config,
+    head: &Parts,
+    key: &Key,
+) -> Result<Option<RecordId>, Rejection> {
+    let ids = key.earlier_spellings().map(|spelling| config.record_id(head, spelling));
+    for id in ids.collect::<Result<Vec<_>, _>>()? {
+        if config.engine.has_record(&id).await? {
+            return Ok(Some(id));
+        }
+    }
+    Ok(None)
 }
 
 fn with_echo<B>(mut response: Response<B>, key: Option<HeaderValue>, call: Call) -> Response<B> {

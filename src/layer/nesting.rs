@@ -6,10 +6,22 @@ use http::request::Parts;
 
 use super::config::Config;
 use crate::{
-    engine::{self, Attempt},
-    rejection::Rejection,
+    engine::{self, Admitted, Attempt, Mode, Operation, Work},
+    rejection::{Code, Rejection},
     store::RecordId,
 };
+
+/// Whether an attempt further out holds `id` by a transaction, whose claim no read can see.
+pub(super) fn is_held_by_a_transaction(id: &RecordId, head: &Parts) -> bool {
+    let attempts = head.extensions.get().into_iter().flat_map(Attempt::with_outer_ones);
+    attempts
+        .filter(holds_a_key)
+        .any(|outer| outer.mode() == Mode::Transactional && outer.id() == id)
+}
+
+fn holds_a_key(attempt: &&Attempt) -> bool {
+    attempt.is_running() && !attempt.is_dry_run()
+}
 
 impl Config {
     /// Whether a claim further out is on the very record that this layer would claim. The request
@@ -20,7 +32,6 @@ impl Config {
         head: &Parts,
         innermost: &Attempt,
     ) -> Result<bool, Rejection> {
-        let holds_a_key = |attempt: &&Attempt| attempt.is_running() && !attempt.is_dry_run();
         for outer in innermost.with_outer_ones().filter(holds_a_key) {
             if let Some(leak) = self.leak_through(outer, id, head) {
                 return Err(engine::misconfigured(leak));
@@ -36,6 +47,29 @@ impl Config {
             }
         }
         Ok(false)
+    }
+
+    /// Admits an operation whose id [`is_held_by_a_transaction`].
+    ///
+    /// A key that is in flight without a record is locked, so that transaction is in this layer's own
+    /// table, and every retry would be turned back in the same way.
+    pub(super) async fn admit_inside_a_transaction<W: Work>(
+        &self,
+        operation: Operation<'_>,
+        work: W,
+    ) -> Result<Admitted<W::Output>, Rejection> {
+        let id = operation.id.clone();
+        let in_flight = match self.engine.admit(operation, work).await {
+            Err(rejection) if rejection.code() == Code::InFlight => rejection,
+            admitted => return admitted,
+        };
+        if self.engine.has_record(&id).await? {
+            return Err(in_flight);
+        }
+        Err(engine::misconfigured(
+            "a transactional idempotency layer further out has locked this route's key in the same \
+             table; make the route's own layer from a clone of that one",
+        ))
     }
 
     /// The outer layer stores the response too, and replays it before this one is asked. So it must keep

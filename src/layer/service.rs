@@ -14,6 +14,7 @@ use super::{
     RequestBody, ResponseBody, ResponseFuture, body::BoxError, config::Config, handler::Handler,
     keyed, observing,
 };
+use crate::engine::Attempt;
 
 /// A service that is safe to retry, made by [`IdempotencyLayer`](crate::IdempotencyLayer).
 ///
@@ -68,8 +69,9 @@ where
     fn call(&mut self, request: Request<ReqBody>) -> Self::Future {
         let (head, body) = request.into_parts();
         let Some(intake) = self.config.intake(&head) else {
+            let outer = head.extensions.get().map(Attempt::attempt_id);
             let request = Request::from_parts(head, RequestBody::unread(body));
-            return ResponseFuture::passing(self.inner.call(request));
+            return ResponseFuture::passing(self.inner.call(request), outer);
         };
         // The instance that was polled ready goes with the request. If that is never run, dropping
         // the instance frees whatever it had reserved.

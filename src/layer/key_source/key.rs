@@ -42,18 +42,20 @@ impl Key {
         }
     }
 
-    /// Another valid key under which this request may already have a record.
+    /// The other valid keys under which this request may already have a record, the oldest first.
     ///
     /// Version 0.1.0 took joined header lines, such as `abc, abc`, for one long key. And a key was
     /// recorded as it came until its source was given a normalizer.
-    pub(in crate::layer) fn earlier_spelling(&self) -> Option<&str> {
+    pub(in crate::layer) fn earlier_spellings(&self) -> impl Iterator<Item = &str> {
         let sent = self.0.as_bytes().trim_ascii();
-        let earlier = if sent.contains(&b',') && !sent.starts_with(b"\"") {
-            str::from_utf8(sent).ok()?
-        } else {
-            &self.1.as_ref()?.before
-        };
-        (self.text().ok()? != earlier && Part::Key.check(earlier).is_ok()).then_some(earlier)
+        let may_be_joined = sent.contains(&b',') && !sent.starts_with(b"\"");
+        let joined = may_be_joined.then(|| str::from_utf8(sent).ok()).flatten();
+        let as_it_came = self.1.as_ref().map(|normalized| &*normalized.before);
+        [joined, as_it_came.filter(|&it| Some(it) != joined)].into_iter().flatten().filter(
+            |&earlier| {
+                self.text().is_ok_and(|key| key != earlier) && Part::Key.check(earlier).is_ok()
+            },
+        )
     }
 
     /// Becomes the key that was `found`, unless there is one already. Then the two must be equal.
@@ -79,16 +81,19 @@ mod tests {
 
     #[test]
     fn only_a_key_that_once_named_another_record_has_an_earlier_spelling() {
-        assert_eq!(key(" a, a ").earlier_spelling(), Some("a, a"));
-        assert_eq!(key(r#"a, "a""#).earlier_spelling(), Some(r#"a, "a""#));
+        let earlier = |key: Key| key.earlier_spellings().collect::<Vec<_>>().join(" | ");
+        assert_eq!(earlier(key(" a, a ")), "a, a");
+        assert_eq!(earlier(key(r#"a, "a""#)), r#"a, "a""#);
         let too_long_when_joined = vec!["a".repeat(200); 2].join(", ");
         for value in ["a", "a, b", r#""a", "a""#, r#""a";v=1"#, &too_long_when_joined] {
-            assert_eq!(key(value).earlier_spelling(), None, "{value}");
+            assert_eq!(earlier(key(value)), "", "{value}");
         }
-        assert_eq!(Key::from_text("a, a").unwrap().earlier_spelling(), None);
+        assert_eq!(earlier(Key::from_text("a, a").unwrap()), "");
 
         let lowered = |value| key(value).normalized(&str::to_lowercase).unwrap();
-        assert_eq!(lowered(r#""A""#).earlier_spelling(), Some("A"));
-        assert_eq!(lowered("a").earlier_spelling(), None);
+        for (value, expected) in [(r#""A""#, "A"), ("a", ""), ("A, A", "A, A | A"), ("A,B", "A,B")]
+        {
+            assert_eq!(earlier(lowered(value)), expected, "{value}");
+        }
     }
 }

@@ -11,7 +11,7 @@ pub(super) use self::key::Key;
 use self::key::Normalizer;
 use crate::{
     engine::Protocol,
-    fingerprint::{Fingerprinter, InvalidPointer, KeyLookupError, Pointer},
+    fingerprint::{Fingerprinter, InvalidPointer, KeyLookupError, Pointer, is_connect_stream},
     headers::IDEMPOTENCY_KEY,
     key::InvalidName,
     rejection::{Code, Rejection},
@@ -183,7 +183,8 @@ impl KeySource {
     ) -> bool {
         self.places().any(|place| match place {
             Place::Header(_) | Place::Head(_) => false,
-            Place::Json(_) => protocol == Protocol::Http,
+            // A Connect stream is framed, and may never end.
+            Place::Json(_) => protocol == Protocol::Http && !is_connect_stream(&head.headers),
             #[cfg(feature = "grpc")]
             Place::Protobuf(field) => {
                 protocol == Protocol::Grpc

@@ -14,8 +14,10 @@ async fn a_record_under_joined_header_lines_still_replays() {
 
 #[tokio::test]
 async fn a_record_from_before_the_normalizer_still_replays() {
-    let before = layer(MemoryStore::new());
-    assert_eq!(App::new(&before).gist(keyed("K")).await, "201 ran");
-    let after = before.key_source(KeySource::default().normalize(str::to_ascii_lowercase));
-    assert_eq!(App::new(&after).gist(keyed("K")).await, "201 replay");
+    for sent in ["K", "K, K"] {
+        let before = layer(MemoryStore::new());
+        assert_eq!(App::new(&before).gist(keyed(sent)).await, "201 ran");
+        let after = before.key_source(KeySource::default().normalize(str::to_ascii_lowercase));
+        assert_eq!(App::new(&after).gist(keyed(sent)).await, "201 replay", "{sent}");
+    }
 }

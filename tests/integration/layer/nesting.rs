@@ -60,13 +60,14 @@ async fn a_routes_required_key_is_required_under_an_app_wide_layer() {
 #[tokio::test]
 async fn a_routes_safety_setting_is_never_silently_ignored() {
     type Pair = fn(Layer) -> (Layer, Layer);
-    let cases: [(&str, Pair); 5] = [
+    let cases: [(&str, Pair); 6] = [
         ("reconciler", |l| {
             (l.clone(), l.reconciler("r", secs(1), async |_: Record| Ok(Resolution::StillUnknown)))
         }),
         ("longer retention", |l| (l.clone(), l.retention(None))),
         ("content settings", |l| (l.clone(), l.fingerprint_header("x-user"))),
         ("outcome settings", |l| (l.clone(), l.classifier(|_, _| Some(Effect::Unknown)))),
+        ("outcome settings", |l| (l.clone().classifier(|_, _| Some(Effect::None)), l)),
         ("outcome settings", |l| (l.clone().server_errors_have_no_effect(), l)),
     ];
     for (setting, pair) in cases {
@@ -126,6 +127,23 @@ async fn what_another_request_was_told_frees_no_key() {
 }
 
 #[tokio::test]
+async fn what_a_request_without_a_key_was_told_frees_no_key() {
+    let no_effect = async |_, _| (StatusCode::SERVICE_UNAVAILABLE, Extension(Effect::None));
+    for source in [KeySource::header("x-payment"), KeySource::json_pointer("/payment_id").unwrap()]
+    {
+        let app = App::with(&layer(MemoryStore::new()).key_source(source), no_effect);
+        let seen = charges_when_passing_on(&layer(MemoryStore::new()), app.router.clone()).await;
+        assert_eq!(seen, (1, "500 RECONCILE_REQUIRED".into()));
+
+        // Under a layer, it is that layer's own request, and the effect counts.
+        let stack = app.router.layer(layer(MemoryStore::new()));
+        for _ in 0..2 {
+            assert_eq!(send(&stack, keyed("k")).await.gist(), "503 ran");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_downstream_brake_that_came_over_the_network_is_neither_a_refusal_nor_stored() {
     for dialect in [Dialect::Default, Dialect::Ietf] {
         let (busy, gate) = App::gated(&layer(MemoryStore::new()).dialect(dialect));
@@ -149,4 +167,26 @@ async fn a_stated_effect_speaks_for_every_layer_around_its_handler() {
         [send(&stack, keyed("k")).await.gist(), send(&stack, keyed("k")).await.gist()],
         ["503 ran"; 2]
     );
+}
+
+#[cfg(feature = "postgres")]
+#[tokio::test]
+async fn a_layer_that_meets_the_lock_of_a_transaction_around_it_names_the_mistake() {
+    let store = crate::servers::postgres_store().await;
+    let separately_made = || layer(store.clone()).store_timeout(PATIENCE);
+    let outer = separately_made().transactional();
+    for (key, inner) in [("a", separately_made()), ("b", separately_made().transactional())] {
+        let (logs, app) = (Logs::capture(), App::new(&inner));
+        let answer = send(&app.router.clone().layer(outer.clone()), keyed(key)).await;
+        assert_eq!((answer.gist().as_str(), app.runs()), ("500 MISCONFIGURED", 0));
+        assert_eq!(logs.lines_with(&["ERROR", "a clone of that one"]).len(), 1);
+    }
+    let corrected = App::new(&outer.clone().require_key()).router.layer(outer.clone());
+    assert_eq!(send(&corrected, keyed("a")).await.gist(), "201 ran");
+
+    // On another store, a key that is in flight is no mistake.
+    let (busy, gate) = App::gated(&layer(MemoryStore::new()));
+    let _first = tokio::spawn(busy.send(keyed("c")));
+    gate.reached_by(1).await;
+    assert_eq!(send(&busy.router.layer(outer), keyed("c")).await.gist(), "429 IN_FLIGHT");
 }

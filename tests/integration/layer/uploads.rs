@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use axum::body::Body;
 use futures_util::{StreamExt, stream};
-use tower_idempotency::MemoryStore;
+use tower_idempotency::{KeySource, MemoryStore};
 
 use crate::support::*;
 
@@ -68,4 +68,16 @@ async fn a_keyed_connect_stream_is_refused_and_a_keyless_one_passes() {
         assert_eq!(app.gist(call()).await, "400 STREAM_UNSUPPORTED");
         assert_eq!(app.gist(call().without("idempotency-key")).await, "201 ran");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keyless_connect_stream_passes_a_layer_that_looks_for_keys_in_bodies() {
+    let app = |source| App::new(&layer(MemoryStore::new()).key_source(source));
+    let call = |body| post("/", body).with("content-type", "application/connect+json");
+    let endless = Body::from_stream(stream::pending::<Result<Vec<u8>, Infallible>>());
+    assert_eq!(app(KeySource::json_pointer("/id").unwrap()).gist(call(endless)).await, "201 ran");
+
+    let app = app(KeySource::from_body_fn(|_, body| (body == b"keyed").then(|| "k".to_owned())));
+    assert_eq!(app.gist(call("keyless".into())).await, "201 ran");
+    assert_eq!(app.gist(call("keyed".into())).await, "400 STREAM_UNSUPPORTED");
 }
