@@ -58,7 +58,11 @@ impl Execution {
                 drop(self.permit);
                 return caller.send(match reading {
                     Ok(reading) => Answer::LostRace(Box::new((work, reading))),
-                    Err(rejection) => Answer::Rejected(rejection),
+                    Err(rejection) => {
+                        // The caller reads what is left of an upload, if the work has let go of it.
+                        drop(work);
+                        Answer::Rejected(rejection)
+                    }
                 });
             }
             Err(error) => {

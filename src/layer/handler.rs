@@ -3,6 +3,7 @@
 use std::{pin::pin, sync::Arc};
 
 use bytes::Bytes;
+use futures_util::future::{join, lazy};
 use http::{Request, Response, StatusCode, request, response::Parts};
 use http_body::Body;
 use tower_service::Service;
@@ -120,11 +121,15 @@ where
                 }
                 Some(Stop::PastLimit) | None => {
                     let (sender, streamed) = ResponseBody::streamed();
-                    caller.answer(Ok(Response::from_parts(head.clone(), streamed)));
+                    let response = Response::from_parts(head.clone(), streamed);
                     // Boxed, to keep the task of every other request small.
                     let mut relay = Box::new(Relay::new(&head, sender, for_retries.is_some()));
                     let room = (config.engine.buffer(attempt.scope()), limit);
-                    let tail = Box::pin(relay.run(rest.data, body, passage.recording, room)).await;
+                    let relayed = relay.run(rest.data, body, passage.recording, room);
+                    // The relay goes first. A chunk that is ready then leaves in the head's packet, where
+                    // a later one could wait 40 ms for the client to acknowledge the head.
+                    let answered = lazy(|_| caller.answer(Ok(response)));
+                    let (tail, ()) = Box::pin(join(relayed, answered)).await;
                     let is_whole = relay.has_recorded() && tail.error.is_none();
                     (tail, is_whole, Some(relay))
                 }

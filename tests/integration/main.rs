@@ -32,6 +32,7 @@ mod servers;
 mod simulation;
 mod steps;
 mod stores;
+mod streams;
 mod support;
 #[cfg(all(feature = "axum", feature = "postgres"))]
 mod transactional;

@@ -23,7 +23,10 @@ use super::{
     config::Config,
     protocol::Call,
 };
-use crate::{engine::misconfigured, rejection::Rejection};
+use crate::{
+    engine::misconfigured,
+    rejection::{Code, Rejection},
+};
 
 impl Config {
     /// Puts in `body`'s place its bytes or, if it is a large upload and `may_stream`, a loan of it.
@@ -78,7 +81,7 @@ impl Config {
         let rejection = match (source.fault().map_or(read, |fault| Err(fault.into())), digest) {
             (Ok(Read::Whole(read)), _) => return Ok(RequestBody::buffered(read)),
             (Ok(Read::PastLimit(start)), Some(digest)) => {
-                source.put_back(start);
+                source.prepare_for_loan(start);
                 source = match Loan::new(source, digest) {
                     Ok(loan) => return Ok(RequestBody::lent(loan)),
                     Err(source) => source,
@@ -89,6 +92,8 @@ impl Config {
                 )
             }
             (Ok(Read::PastLimit(_)), None) => self.too_large(may_stream),
+            // Its client has had its time.
+            (Err(stalled), _) if stalled.code() == Code::BodyStalled => return Err(stalled),
             (Err(rejection), _) => rejection,
         };
         source.make_way_for_refusal().await;

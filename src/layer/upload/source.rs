@@ -26,7 +26,8 @@ use crate::{
     layer::body::{BoxError, Buffered},
 };
 
-/// Keeps back the chunk that may be the last, so that nobody has all of a body that does not match.
+/// Once it is lent, it keeps back the chunk that may be the last, so that no handler has all of a body
+/// that does not match.
 pub(super) struct Source {
     frames: BoxStream<'static, Result<Frame<Bytes>, BoxError>>,
     /// `None` for a body without a digest, and once it has ended.
@@ -39,8 +40,7 @@ pub(super) struct Source {
     /// Whether the client waits for a `100 Continue`, which the first read sends.
     awaits_invitation: bool,
     received: u64,
-    /// What the layer has read before it knew that the body was large. It is given out again, first.
-    start: Bytes,
+    is_lent: bool,
     kept_back: Buffered,
     end: Option<Result<(), Fault>>,
     attempt: Option<Attempt>,
@@ -73,7 +73,7 @@ impl Source {
             awaits_invitation: expectation
                 .is_some_and(|it| it.eq_ignore_ascii_case(b"100-continue")),
             received: 0,
-            start: Bytes::new(),
+            is_lent: false,
             kept_back: Buffered::default(),
             end: is_too_large.then_some(Err(Fault::TooLarge { limit, hint: "" })),
             attempt: None,
@@ -85,8 +85,9 @@ impl Source {
         self.check.as_ref().map(Check::stand_in)
     }
 
-    pub(super) fn put_back(&mut self, start: Bytes) {
-        self.start = start;
+    /// Takes back the `start` that the layer has read before it knew that the body was large.
+    pub(super) fn prepare_for_loan(&mut self, start: Bytes) {
+        (self.kept_back.data, self.is_lent) = (start, true);
     }
 
     pub(super) fn fault(&self) -> Option<Fault> {
@@ -95,15 +96,12 @@ impl Source {
 
     /// Has `attempt` told how the upload goes from now on.
     pub(super) fn report_to(&mut self, attempt: Attempt) {
-        if !matches!(self.end, Some(Ok(()))) {
-            attempt.note_upload(UploadEvent::Lent);
-            self.attempt = Some(attempt);
-        }
+        attempt.note_upload(UploadEvent::Lent);
+        self.attempt = Some(attempt);
     }
 
     /// Reads what is left, and says whether the body as a whole was sound.
     pub(super) async fn finish(&mut self) -> Result<(), Fault> {
-        self.start = Bytes::new();
         loop {
             if let Some(end) = &self.end {
                 return end.clone();
@@ -153,8 +151,12 @@ impl Source {
         if let Some(check) = &mut self.check {
             check.update(&chunk);
         }
-        let is_not_last = chunk.is_empty() || self.length.is_some_and(|all| self.received < all);
-        if is_not_last { chunk } else { mem::replace(&mut self.kept_back.data, chunk) }
+        let may_be_last = !chunk.is_empty() && self.length.is_none_or(|all| self.received >= all);
+        if self.is_lent && may_be_last {
+            mem::replace(&mut self.kept_back.data, chunk)
+        } else {
+            chunk
+        }
     }
 
     fn verify(&mut self) {
@@ -188,7 +190,7 @@ impl Body for Source {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Fault>>> {
         self.report(UploadEvent::Read);
-        let mut chunk = mem::take(&mut self.start);
+        let mut chunk = Bytes::new();
         while chunk.is_empty() {
             match &self.end {
                 Some(Ok(())) => return Poll::Ready(self.kept_back.next_frame().map(Ok)),
@@ -209,11 +211,11 @@ impl Body for Source {
     }
 
     fn is_end_stream(&self) -> bool {
-        matches!(self.end, Some(Ok(()))) && self.start.is_empty() && self.kept_back.is_end_stream()
+        matches!(self.end, Some(Ok(()))) && self.kept_back.is_end_stream()
     }
 
     fn size_hint(&self) -> SizeHint {
-        let in_hand = (self.start.len() + self.kept_back.data.len()) as u64;
+        let in_hand = self.kept_back.data.len() as u64;
         self.length.map_or_else(SizeHint::new, |length| {
             SizeHint::with_exact(length.saturating_sub(self.received) + in_hand)
         })

@@ -1,5 +1,6 @@
 //! The service under test. Metadata, which is no part of a fingerprint, steers it:
-//! `x-hold` waits at the gate, `x-fail` ends with that status, `x-no-effect` says so, `x-panic` panics.
+//! `x-hold` waits at the gate, `x-fail` ends with that status, `x-no-effect` says so, `x-panic` panics,
+//! and `x-for-retries` is the id that retries get.
 
 use std::sync::{
     Arc,
@@ -10,13 +11,14 @@ use futures_util::{
     StreamExt, TryStreamExt,
     stream::{self, BoxStream},
 };
+use prost::Message;
 use tonic::{
     Code, Request, Response, Status, Streaming,
     codec::CompressionEncoding::Gzip,
     metadata::{MetadataMap, MetadataValue},
 };
 use tonic_types::{ErrorDetails, StatusExt};
-use tower_idempotency::{Attempt, Effect};
+use tower_idempotency::{Attempt, Effect, Reply};
 
 use super::pb::{
     ChargeRequest, ChargeResponse, EchoMessage,
@@ -78,9 +80,14 @@ impl Payments for Bank {
             request.extensions().get::<Attempt>().unwrap().mark(Effect::None);
         }
         assert!(!request.metadata().contains_key("x-panic"), "the handler was told to panic");
+        let mut extensions = http::Extensions::new();
+        if let Some(id) = request.metadata().get("x-for-retries") {
+            let message = ChargeResponse { id: id.to_str().unwrap().to_owned() };
+            extensions.insert(Reply::grpc(message.encode_to_vec()));
+        }
         match ordered_failure(&request, &id) {
             Some(status) => Err(status),
-            None => Ok(Response::from_parts(metadata(&id), ChargeResponse { id }, <_>::default())),
+            None => Ok(Response::from_parts(metadata(&id), ChargeResponse { id }, extensions)),
         }
     }
 

@@ -21,7 +21,7 @@ use std::net::SocketAddr;
 
 use axum::body::Body;
 use prost::Message;
-use tokio::{net::TcpListener, time::timeout};
+use tokio::net::TcpListener;
 use tonic::{
     Request, Response, Status,
     metadata::MetadataMap,
@@ -34,7 +34,7 @@ use self::{
     bank::Bank,
     pb::{ChargeRequest, ChargeResponse, EchoMessage, payments_client::PaymentsClient},
 };
-use crate::support::{Answer, Client, Edit, PATIENCE, eventually, millis, post, secs};
+use crate::support::{Answer, Client, Edit, eventually, millis, post, secs, soon};
 
 const CHARGE: &str = "/payments.v1.Payments/Charge";
 
@@ -104,10 +104,6 @@ impl Caller {
     async fn raw(&self, request: http::Request<Body>) -> Answer {
         soon(Client::http2(self.address).send(request)).await
     }
-}
-
-async fn soon<T>(future: impl Future<Output = T>) -> T {
-    timeout(PATIENCE, future).await.expect("the call was held back")
 }
 
 /// The id or the status, and who answered: `ch_1 replay`, `NotFound ran`, `Unavailable IN_FLIGHT`.

@@ -204,3 +204,46 @@ async fn a_recorded_server_stream_outlives_its_caller_and_replays_on_another_rep
         assert_eq!((bank.runs(), other_bank.runs()), (1, 0));
     }
 }
+
+#[tokio::test]
+async fn a_recorded_stream_in_gzip_replays_to_a_retry_that_does_not_accept_it() {
+    for layer in declaring() {
+        let (bank, caller) = start(&layer.record_streams()).await;
+        bank.gate.open();
+        let unzipping = caller.stub().accept_compressed(tonic::codec::CompressionEncoding::Gzip);
+        for (mut stub, is_zipped) in [(unzipping, true), (caller.stub(), false)] {
+            let response = stub.watch(charge("a")).await.unwrap();
+            assert_eq!(response.metadata().contains_key("grpc-encoding"), is_zipped);
+            let mut updates = response.into_inner();
+            for expected in ["ch_1", "settled", "end"] {
+                assert_eq!(next(&mut updates).await, expected);
+            }
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_recorded_stream_that_fails_or_passes_the_limit_is_not_replayed() {
+    for layer in declaring() {
+        let (bank, caller) = start(&layer.record_streams().max_response_size(15)).await;
+        bank.gate.open();
+        let failing = charge("b").with("x-fail", Code::Unavailable as i32);
+        for (request, key, messages, retry) in [
+            (charge("a"), "a", ["ch_1", "settled", "end"], "Unknown RESPONSE_NOT_STORED"),
+            (failing, "b", ["ch_2", "Unavailable", "end"], "Unknown RECONCILE_REQUIRED"),
+        ] {
+            let mut updates = watch(&caller, request).await;
+            for expected in messages {
+                assert_eq!(next(&mut updates).await, expected);
+            }
+            assert_eq!(refusal_of_watch(&caller, charge(key)).await, retry);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_method_can_give_its_retries_another_message() {
+    let (_, caller) = start(&layer()).await;
+    assert_eq!(caller.gist(charge("a").with("x-for-retries", "hidden")).await, "ch_1 ran");
+    assert_eq!(caller.gist(charge("a")).await, "hidden replay");
+}

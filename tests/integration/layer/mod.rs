@@ -20,6 +20,5 @@ mod replays;
 mod retention;
 mod shares;
 mod store_faults;
-mod streams;
 mod uploads;
 mod who_frees;

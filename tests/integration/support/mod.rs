@@ -8,6 +8,7 @@ mod example;
 mod faulty;
 mod http;
 mod logs;
+mod streams;
 
 use std::{sync::Arc, time::Duration};
 
@@ -19,6 +20,7 @@ pub(crate) use self::{
     faulty::{Call, Fault, Faulty},
     http::{Answer, Client, Edit, chunked, grpc_call, keyed, post, send, serve},
     logs::Logs,
+    streams::{content_digest, events, soon},
 };
 
 pub(crate) type AnyStore = Arc<dyn Store>;

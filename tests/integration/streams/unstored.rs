@@ -1,38 +1,8 @@
 //! Responses that are too large to store, or that never stop to be stored.
 
-use axum::{body::Body, response::Response};
-use bytes::Bytes;
-use http_body_util::BodyExt;
-use tokio::{sync::mpsc, time::sleep};
-use tower::ServiceExt;
-use tower_idempotency::{Doubt, IdempotencyLayer, MemoryStore, Store, operator::State};
+use tokio::time::sleep;
 
-use crate::support::*;
-
-type Feed = mpsc::UnboundedSender<Result<&'static str, &'static str>>;
-
-/// An app whose one response has these headers, and a body that the test feeds.
-fn fed<S: Store>(layer: &IdempotencyLayer<S>, header: (&'static str, &'static str)) -> (App, Feed) {
-    let (feed, mut chunks) = mpsc::unbounded_channel();
-    let body = Body::from_stream(futures_util::stream::poll_fn(move |cx| chunks.poll_recv(cx)));
-    let body = std::sync::Arc::new(std::sync::Mutex::new(Some(body)));
-    let app = App::with(layer, move |_, _| {
-        let body = body.lock().unwrap().take().unwrap();
-        std::future::ready(Response::builder().header(header.0, header.1).body(body).unwrap())
-    });
-    (app, feed)
-}
-
-const EVENTS: (&str, &str) = ("content-type", "Text/Event-Stream; charset=utf-8");
-
-async fn next_chunk<B: http_body::Body<Data = Bytes> + Unpin>(body: &mut B) -> Option<Bytes> {
-    body.frame().await?.ok()?.into_data().ok()
-}
-
-async fn state<S: Store>(layer: &IdempotencyLayer<S>) -> (State, Option<Doubt>) {
-    let record = layer.engine().operator().record("acme", "k").await.unwrap().unwrap();
-    (record.state(), record.doubt())
-}
+use super::*;
 
 on_every_store! {
     async fn a_response_around_the_limit_arrives_whole_and_runs_once(store) {
