@@ -50,6 +50,12 @@ pub(crate) struct Flags {
     /// How many bytes of requests and responses may be in memory at once
     #[arg(long, value_name = "N")]
     max_buffered_bytes: Option<NonZeroUsize>,
+    /// Stores event streams, and replays them
+    #[arg(long)]
+    record_streams: bool,
+    /// Verifies Content-Digest, and lets a body that has one stream, up to this many bytes
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    stream_uploads: Option<u64>,
     /// The statuses and bodies of rejections
     #[arg(long, value_enum, ignore_case = true, default_value = "default")]
     dialect: DialectFlag,
@@ -122,6 +128,12 @@ pub(crate) fn configure<S: Store>(
     }
     if let Some(operations) = flags.max_operations {
         layer = layer.max_operations(operations.get());
+    }
+    if flags.record_streams {
+        layer = layer.record_streams();
+    }
+    if let Some(bytes) = flags.stream_uploads {
+        layer = layer.stream_uploads(bytes);
     }
     if flags.observe {
         layer = layer.observe();

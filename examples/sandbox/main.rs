@@ -8,6 +8,7 @@ mod orders;
 mod pauses;
 mod payments;
 mod step_switches;
+mod streams;
 #[path = "../support/mod.rs"]
 mod support;
 mod switches;

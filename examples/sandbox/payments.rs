@@ -20,6 +20,7 @@ use crate::{
     Result, TENANT,
     ledger::{Ledger, Line},
     pauses::Pauses,
+    streams,
     switches::Switches,
 };
 
@@ -103,11 +104,11 @@ async fn pay(
     if let Some(status) = switches.status {
         *response.status_mut() = status;
     }
-    if let Some(size) = switches.bytes {
-        // The JSON comes first and is padded with spaces, so that it still tells executions apart.
-        response.body_mut().resize(size, b' ');
+    match (switches.items, switches.bytes) {
+        (Some(items), size) => items.in_place_of(response, line.id, size),
+        (None, Some(size)) => streams::resized(response, size),
+        (None, None) => response.map(Body::from),
     }
-    response.map(Body::from)
 }
 
 fn random_bytes() -> [u8; 16] {

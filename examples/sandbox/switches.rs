@@ -2,7 +2,7 @@
 
 use http::{HeaderMap, StatusCode};
 
-use crate::pauses::Pause;
+use crate::{pauses::Pause, streams::Items};
 
 /// Keeps a mistyped size from exhausting the machine.
 const MAX_BYTES: usize = 1 << 30;
@@ -16,6 +16,7 @@ pub(crate) struct Switches {
     pub(crate) no_effect: bool,
     pub(crate) panic: bool,
     pub(crate) bytes: Option<usize>,
+    pub(crate) items: Option<Items>,
 }
 
 impl Switches {
@@ -42,6 +43,8 @@ impl Switches {
             ("no-effect", "") => self.no_effect = true,
             ("panic", "") => self.panic = true,
             ("bytes", size) => self.bytes = Some(size.parse().ok().filter(|&n| n <= MAX_BYTES)?),
+            ("lines", count) => self.items = Some(Items::Lines(count.parse().ok()?)),
+            ("events", count) => self.items = Some(Items::Events(count.parse().ok()?)),
             _ => return None,
         }
         Some(())

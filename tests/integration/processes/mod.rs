@@ -43,5 +43,8 @@ mod replicas;
 mod rig;
 #[cfg(feature = "sealing")]
 mod rollouts;
+#[cfg(target_os = "linux")]
+mod stream_memory;
+mod streams;
 mod traffic;
 mod transactions;
