@@ -5,7 +5,7 @@
 //! | Start | [`tutorial`], [`glossary`] |
 //! | Protect routes | [`layer_order`], [`keys`], [`stores`], [`drivers`] |
 //! | Survive a crash | [`outcomes`], [`steps`], [`transactions`], [`testing`] |
-//! | Fit a protocol | [`grpc`], [`webhooks_and_queues`], [`recipes`], [`dialects`], [`client`] |
+//! | Fit a protocol | [`grpc`], [`streams`], [`webhooks_and_queues`], [`recipes`], [`dialects`], [`client`] |
 //! | Go live | [`security`], [`rollout`], [`upgrading`], [`runbook`] |
 //! | Look something up | [`configuration`], [`errors`], [`decisions`], [`guarantees`], [`performance`], [`sandbox`] |
 //! | Work on the crate | [`formats`], [`architecture`] |
@@ -49,6 +49,7 @@ pages! {
     security: "security.md" needs "sealing";
     steps: "steps.md";
     stores: "stores.md" needs "postgres", "redis", "sqlite";
+    streams: "streams.md" needs "axum";
     testing: "testing.md";
     transactions: "transactions.md" needs "axum", "postgres";
     tutorial: "tutorial.md" needs "axum", "sealing", "sqlite", "testing";

@@ -10,13 +10,15 @@ mod queue;
 mod quickstart;
 #[cfg(feature = "axum")]
 mod reconcile;
+mod streaming;
 #[cfg(feature = "axum")]
 mod webhook;
 
 use std::process::Stdio;
 
 use axum::body::Body;
-use http::Request;
+use http::{Request, Response};
+use hyper::body::Incoming;
 use tokio::{
     io::{AsyncBufReadExt, BufReader, Lines},
     process::{Child, ChildStdout},
@@ -40,7 +42,8 @@ impl Tour {
     async fn next_line(&mut self) -> Curl {
         loop {
             let line = timeout(PATIENCE, self.lines.next_line()).await.unwrap().unwrap();
-            if let Some(rest) = line.expect("the example ended").strip_prefix("curl -i http://") {
+            let line = line.expect("the example ended").replace("curl -iN ", "curl -i ");
+            if let Some(rest) = line.strip_prefix("curl -i http://") {
                 return Curl(rest.to_owned());
             }
         }
@@ -56,6 +59,11 @@ struct Curl(String);
 
 impl Curl {
     async fn send(&self) -> Answer {
+        Answer::read(self.open().await).await.unwrap()
+    }
+
+    /// The response, as soon as its head has come. Whoever reads it decides when to hang up.
+    async fn open(&self) -> Response<Incoming> {
         let (url, options) = self.0.split_once(' ').unwrap();
         let (address, path) = url.split_at(url.find('/').unwrap());
         let mut request = Request::get(path).body(Body::empty()).unwrap();
@@ -63,10 +71,11 @@ impl Curl {
             request = match (option[0].trim(), option[1].split_once(": ")) {
                 ("-H", Some((name, value))) => request.and(name, value),
                 ("-d", _) => request.by("POST").carrying(option[1].to_owned()),
+                ("--max-time", _) => request,
                 _ => panic!("an unexpected curl option: {option:?}"),
             };
         }
-        Client::http1(address.parse().unwrap()).send(request).await
+        Client::http1(address.parse().unwrap()).open(request).await.unwrap()
     }
 }
 
