@@ -18,6 +18,7 @@ mod formats;
 mod grpc;
 mod jobs;
 mod layer;
+mod manual;
 mod observability;
 #[cfg(feature = "_openapi-tests")]
 mod openapi;
