@@ -6,6 +6,7 @@
 mod admission;
 mod attempt;
 mod audit;
+mod barrier;
 mod budget;
 mod buffers;
 mod conflict;
@@ -246,6 +247,10 @@ impl Engine {
 
     pub(crate) async fn has_record(&self, id: &RecordId) -> Result<bool, Rejection> {
         Ok(self.read(id).await?.is_some())
+    }
+
+    pub(crate) async fn raise_barrier(&self, id: &RecordId) -> Result<bool, Rejection> {
+        barrier::raise(&self.0.records, id).await
     }
 
     /// The record under `id`, with its reply.

@@ -207,9 +207,15 @@ async fn earlier_record(
     head: &Parts,
     key: &Key,
 ) -> Result<Option<RecordId>, Rejection> {
-    let ids = key.earlier_spellings().map(|spelling| config.record_id(head, spelling));
-    for id in ids.collect::<Result<Vec<_>, _>>()? {
-        if config.engine.has_record(&id).await? {
+    let ids = key.earlier_spellings().map(|it| Ok((it, config.record_id(head, it)?)));
+    for (spelling, id) in ids.collect::<Result<Vec<_>, Rejection>>()? {
+        // During a deploy, an older replica would look for this request's record here, and find none.
+        let is_taken = if key.joined() == Some(spelling) && !config.observes(head) {
+            !config.engine.raise_barrier(&id).await?
+        } else {
+            config.engine.has_record(&id).await?
+        };
+        if is_taken {
             return Ok(Some(id));
         }
     }

@@ -74,6 +74,9 @@ const DOUBTS: [Doubt; 9] = [
 /// In place of a doubt. It is far from them, so that their list can grow.
 const INTERRUPTED: usize = 64;
 
+/// No record either, but version 0.1.0 cannot read it, and so runs nothing under its key.
+pub(crate) const BARRIER: &[u8] = &[3];
+
 /// What a freed key leaves behind.
 pub(crate) fn tombstone() -> Bytes {
     let mut out = Writer::with_capacity(3);
@@ -161,8 +164,11 @@ fn encode_extras(extras: &Extras, out: &mut Writer) {
     }
 }
 
-/// Reads a record, or `None` for a tombstone.
+/// Reads a record, or `None` for a tombstone or a barrier.
 pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
+    if bytes == BARRIER {
+        return Ok(None);
+    }
     let Some((&FORMAT_VERSION, mut input)) = bytes.split_first() else {
         return Err(Malformed("its format version is not 1"));
     };

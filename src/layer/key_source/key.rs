@@ -47,15 +47,20 @@ impl Key {
     /// Version 0.1.0 took joined header lines, such as `abc, abc`, for one long key. And a key was
     /// recorded as it came until its source was given a normalizer.
     pub(in crate::layer) fn earlier_spellings(&self) -> impl Iterator<Item = &str> {
-        let sent = self.0.as_bytes().trim_ascii();
-        let may_be_joined = sent.contains(&b',') && !sent.starts_with(b"\"");
-        let joined = may_be_joined.then(|| str::from_utf8(sent).ok()).flatten();
+        let joined = self.joined();
         let as_it_came = self.1.as_ref().map(|normalized| &*normalized.before);
         [joined, as_it_came.filter(|&it| Some(it) != joined)].into_iter().flatten().filter(
             |&earlier| {
                 self.text().is_ok_and(|key| key != earlier) && Part::Key.check(earlier).is_ok()
             },
         )
+    }
+
+    /// The header's value, if it may be several lines that a proxy has joined.
+    pub(in crate::layer) fn joined(&self) -> Option<&str> {
+        let sent = self.0.as_bytes().trim_ascii();
+        let may_be_joined = sent.contains(&b',') && !sent.starts_with(b"\"");
+        may_be_joined.then(|| str::from_utf8(sent).ok()).flatten()
     }
 
     /// Becomes the key that was `found`, unless there is one already. Then the two must be equal.

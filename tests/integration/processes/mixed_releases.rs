@@ -58,6 +58,18 @@ on_durable_stores! {
         }
     }
 
+    async fn joined_header_lines_run_once_whichever_release_gets_them_first(rig) {
+        let (released, new) = (rig.start_released("").await, rig.start("").await);
+        assert_eq!(released.gist(keyed("a, a")).await, "201 ran");
+        assert_eq!(new.gist(keyed("a, a")).await, "201 replay");
+
+        assert_eq!(new.gist(keyed("b, b")).await, "201 ran");
+        assert_eq!(released.gist(keyed("b, b")).await, "503 STORE_UNAVAILABLE");
+        for (server, key) in [(&new, "b, b"), (&new, "b"), (&released, "b")] {
+            assert_eq!(server.gist(keyed(key)).await, "201 replay");
+        }
+    }
+
     async fn the_released_sandbox_never_runs_what_the_new_one_has_claimed(rig) {
         let (released, new) = (rig.start_released("").await, rig.start(SHORT_LEASE).await);
         new.hold("k", "after=hold").await;
