@@ -47,8 +47,8 @@ pub struct TransactionUnavailable(Cause);
 
 #[derive(Clone, Debug, thiserror::Error)]
 enum Cause {
-    #[error("the key was claimed in lease mode")]
-    LeaseMode,
+    #[error("the layer or engine is not in transactional mode")]
+    NotTransactional,
     #[error("it is borrowed")]
     Borrowed,
     #[error("the attempt is over")]
@@ -68,7 +68,7 @@ impl Attempt {
         &self,
     ) -> Result<SharedTransaction<C>, TransactionUnavailable> {
         let slot = self.hold().transaction_slot();
-        let slot = slot.ok_or(TransactionUnavailable(Cause::LeaseMode))?;
+        let slot = slot.ok_or(TransactionUnavailable(Cause::NotTransactional))?;
         let guard = slot.try_lock_owned().map_err(|_| TransactionUnavailable(Cause::Borrowed))?;
         OwnedMutexGuard::try_map(guard, |slot| slot.as_mut()?.get().connection().downcast_mut())
             .map(SharedTransaction)

@@ -147,7 +147,7 @@ fn news(step: &Step, earlier: &Record) -> Option<String> {
     let state = match step.state() {
         state if state == before.map_or(StepState::NotApplied, Step::state) => return None,
         StepState::NotApplied => "not applied",
-        StepState::Begun | StepState::Unknown => "begun",
+        StepState::Begun | StepState::Unconfirmed => "begun",
         StepState::Finished | StepState::ValueLost => "finished",
     };
     Some(format!("the step {:?} as {state}", step.name()))

@@ -71,7 +71,7 @@ pub enum StepState {
     Begun,
     /// It has begun and not finished, and has no look-up. Unless it is running now, an operator must
     /// say whether it happened.
-    Unknown,
+    Unconfirmed,
     /// It has had its effect, and its value is stored.
     Finished,
     /// It has had its effect, and its value could not be stored. An operator must give one.
@@ -93,7 +93,7 @@ impl Step {
                 StepState::Begun
             }
             // A transaction step is only ever begun if it ended its own transaction.
-            (Progress::Begun { .. }, _) => StepState::Unknown,
+            (Progress::Begun { .. }, _) => StepState::Unconfirmed,
             (Progress::Finished(_), _) => StepState::Finished,
             (Progress::ValueLost, _) => StepState::ValueLost,
         }
@@ -116,7 +116,7 @@ impl Step {
 
     /// Whether no attempt can get past it.
     pub(crate) fn needs_operator(&self) -> bool {
-        matches!(self.state(), StepState::Unknown | StepState::ValueLost)
+        matches!(self.state(), StepState::Unconfirmed | StepState::ValueLost)
     }
 
     /// What is left of a quiet period at `now`, which is on the same clock as `stopped_at`.

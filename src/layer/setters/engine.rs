@@ -123,6 +123,7 @@ impl<S: crate::store::TransactionalStore> IdempotencyLayer<S> {
     /// commit or neither does, and no crash leaves an outcome unknown.
     ///
     /// **This covers effects in that database only.** After a crash the request simply runs again.
+    /// It takes the place of [`resumable`](Self::resumable), if that was set.
     pub fn transactional(self) -> Self {
         self.with_engine(self.engine().clone().share_transactions(self.store.clone()))
     }

@@ -122,7 +122,7 @@ async fn without_a_look_up_a_failed_once_step_waits_for_an_operator_unless_nothi
     let operator = layer.engine().operator();
     let record = operator.record("acme", "k").await.unwrap().unwrap();
     let steps: Vec<_> = record.steps().iter().map(|step| (step.name(), step.state())).collect();
-    assert_eq!(steps, [("reserve", StepState::Finished), ("charge", StepState::Unknown)]);
+    assert_eq!(steps, [("reserve", StepState::Finished), ("charge", StepState::Unconfirmed)]);
     operator.resolve("acme", "k", record.version(), Resolution::NotApplied).await.unwrap();
     assert_eq!(
         (app.gist(keyed("k")).await.as_str(), calls.names().as_str()),

@@ -36,7 +36,7 @@ async fn a_step_is_settled_with_its_value_or_runs_again() {
         let (layer, app, calls) = stuck().await;
         let before = record(&layer).await;
         let steps: Vec<_> = before.steps().iter().map(|step| (step.name(), step.state())).collect();
-        assert_eq!(steps, [("reserve", StepState::Finished), ("charge", StepState::Unknown)]);
+        assert_eq!(steps, [("reserve", StepState::Finished), ("charge", StepState::Unconfirmed)]);
         let operator = layer.engine().operator();
         operator.resolve_step("acme", "k", before.version(), "charge", resolution).await.unwrap();
         let after = record(&layer).await;
@@ -114,7 +114,7 @@ async fn the_routes_show_steps_without_values_and_settle_them() {
     let routes = tower_idempotency::admin::router(layer.engine().operator());
     let shown = send(&routes, post("/record?scope=acme&key=k", "").by("GET")).await.json();
     let charge = &shown["steps"][1];
-    assert_eq!((&charge["name"], &charge["state"]), (&json!("charge"), &json!("unknown")));
+    assert_eq!((&charge["name"], &charge["state"]), (&json!("charge"), &json!("unconfirmed")));
     assert_eq!(calls.find(charge["key"].as_str().unwrap()), Ok(Some(2)));
     assert_eq!(shown["steps"][0].as_object().unwrap().len(), 5);
 
