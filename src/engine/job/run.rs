@@ -1,6 +1,9 @@
 //! Runs a job's closure as the engine's work.
 
-use std::sync::{Arc, LazyLock};
+use std::{
+    any::type_name,
+    sync::{Arc, LazyLock},
+};
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
@@ -175,8 +178,10 @@ fn decode<T: DeserializeOwned>(record: &Record, reply: &Bytes) -> Result<T, Reje
     if reply.is_empty() {
         return Err(not_stored(record, "it was an error, too large, or had no JSON form"));
     }
-    serde_json::from_slice(reply)
-        .map_err(|error| not_stored(record, format_args!("it is of another type ({error})")))
+    // serde's message would quote the value, and a rejection is logged.
+    serde_json::from_slice(reply).map_err(|_| {
+        not_stored(record, format_args!("it is of another type than `{}`", type_name::<T>()))
+    })
 }
 
 impl Reply {

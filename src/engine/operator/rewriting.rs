@@ -45,7 +45,10 @@ impl Operator {
     }
 
     async fn redact_record(&self, record: &Record) -> Result<bool, OperatorError> {
-        if record.data.phase.is_unsettled() {
+        // A release that knows nothing of steps may have settled it as failed. Its next attempt still
+        // needs the journal, or would repeat the finished steps.
+        let has_steps_left = record.data.has_begun_steps() && record.state() != State::Committed;
+        if record.data.phase.is_unsettled() || has_steps_left {
             return Err(OperatorError::NotSettled);
         }
         if record.is_redacted() {

@@ -97,7 +97,7 @@ pub(crate) fn encode(data: &Data) -> Bytes {
         .number(field::ATTEMPTS, data.attempts.into())
         .number(field::FAILURES, data.failures.into())
         .number(field::INTERPRETATION, request.interpretation.map_or(0, NonZeroU64::get))
-        .number(field::REDACTED, data.is_redacted.into())
+        .number(field::REDACTED, if data.is_redacted { data.attempts.max(1).into() } else { 0 })
         .raw(&data.unknown_fields);
     if data.phase.is_unsettled()
         && let Some(retention) = data.retention
@@ -177,7 +177,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
     let (mut fingerprint, mut raw, mut reply, mut endpoint) = (None, None, None, "");
     let (mut reconciler, mut note, mut resource_id) = (None, None, None);
     let (mut interpretation, mut retention, mut journal) = (0, 0, None);
-    let (mut settled_by, mut is_redacted, mut extras) = (None, false, None::<Box<Extras>>);
+    let (mut settled_by, mut redacted_attempt, mut extras) = (None, 0, None::<Box<Extras>>);
     let mut unknown_fields = Vec::new();
     while let Some(next) = Field::next(&mut input)? {
         match next.number {
@@ -214,7 +214,7 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
                 extras.get_or_insert_default().request_id = Some(next.as_str()?.to_owned());
             }
             field::SETTLED_BY => settled_by = Some(next.as_str()?.into()),
-            field::REDACTED => is_redacted = next.as_number::<u64>()? != 0,
+            field::REDACTED => redacted_attempt = next.as_number::<u32>()?,
             field::ANY_CONTENT => {
                 extras.get_or_insert_default().matches_any_content = next.as_number::<u64>()? != 0;
             }
@@ -264,7 +264,8 @@ pub(crate) fn decode(bytes: &Bytes) -> Result<Option<Data>, Malformed> {
         resource_id,
         journal: journal.map(Box::new),
         settled_by,
-        is_redacted,
+        // A release that knows nothing of redaction keeps the field when it starts another attempt.
+        is_redacted: redacted_attempt == u32::max(attempts, 1),
         unknown_fields,
     }))
 }

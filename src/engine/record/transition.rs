@@ -119,7 +119,8 @@ impl Data {
             *reply = statuses_of(self.request.protocol, reply);
         }
         self.request.extras.iter_mut().for_each(|extras| extras.outline = None);
-        (self.note, self.is_redacted) = (None, true);
+        // A release that knows nothing of steps leaves the journal in a record that it settles.
+        (self.note, self.journal, self.is_redacted) = (None, None, true);
     }
 
     /// Whether the key may be used for other content. A key that has failed stays bound to its own.
