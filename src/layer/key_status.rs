@@ -26,7 +26,7 @@ use super::{
     stored::{Stored, decode},
 };
 use crate::{
-    engine::{Protocol, Record, bound_to_another_caller, rfc3339, unreadable},
+    engine::{Buffer, Protocol, Record, bound_to_another_caller, rfc3339, unreadable},
     key::{Part, Problem},
     operator::State,
     rejection::{Code, Rejection},
@@ -103,7 +103,14 @@ impl Config {
                 }
                 // A job's value was never meant for a client.
                 Some(record) if record.protocol() != Protocol::Job => {
-                    return Ok(json_response(StatusCode::OK, &self.describe(&key, &record)?));
+                    let described = json_response(StatusCode::OK, &self.describe(&key, &record)?);
+                    // It holds the stored response, and so counts as a replay does.
+                    if !Buffer::is_needed_for(described.body().len()) {
+                        return Ok(described);
+                    }
+                    let mut buffer = self.engine.buffer(id.scope());
+                    buffer.grow_to(described.body().len())?;
+                    return Ok(described.map(|body| buffer.hold(body)));
                 }
                 _ => {}
             }

@@ -99,3 +99,16 @@ async fn bad_input_and_an_outage_are_never_a_404() {
     link.always(Fault::Refuse);
     assert_eq!(send(&status, get("k")).await.gist(), "503 STORE_UNAVAILABLE");
 }
+
+#[tokio::test]
+async fn answers_count_against_the_limit_on_buffered_bytes_until_they_are_read() {
+    use tower::ServiceExt;
+    let layer = layer(MemoryStore::new()).max_buffered_bytes(2 << 20);
+    App::with(&layer, async |_, _| "x".repeat(1 << 20)).send(keyed("k")).await;
+    let (status, ask) = (layer.key_status(), || post("/keys/k", "").by("GET"));
+    let unread = status.clone().oneshot(ask()).await.unwrap();
+    assert_eq!(unread.status(), 200);
+    assert_eq!(send(&status, ask()).await.gist(), "503 OVERLOADED");
+    drop(unread);
+    assert_eq!(send(&status, ask()).await.status, 200);
+}
