@@ -99,6 +99,11 @@ impl FilterParams {
                 "updated_until is required, so that attempts which end later are not settled unseen",
             ));
         }
+        if self.limit.is_some() || self.cursor.is_some() {
+            return Err(Failure::invalid(
+                "limit and cursor belong to a listing; this settles every record that matches",
+            ));
+        }
         for (name, value) in [
             ("scope", &self.scope),
             ("state", &self.state),

@@ -124,6 +124,8 @@ async fn the_routes_show_steps_without_values_and_settle_them() {
         "updated_until=yesterday",
         "updated_until=2999-01-01T00:00:00Z&scope=",
         "updated_until=2999-01-01T00:00:00Z&doubt=x",
+        "updated_until=2999-01-01T00:00:00Z&limit=1",
+        "updated_until=2999-01-01T00:00:00Z&cursor=",
     ] {
         assert_eq!(
             send(&routes, post(&format!("/resolve-all?{query}"), not_applied)).await.status,
