@@ -15,7 +15,7 @@ use super::{
 use crate::{
     BoxError,
     engine::{Resend, Resumption},
-    rejection::Rejection,
+    rejection::{Code, Rejection},
 };
 
 /// The body of a request that the [finisher](crate::IdempotencyLayer::finisher) sends.
@@ -67,6 +67,9 @@ where
     {
     }
     match head.extensions.get::<Rejection>() {
+        // Either the record has been written since, and no try is counted, or a layer on another store
+        // has taken the request, and will take the next one too.
+        Some(rejection) if rejection.code() == Code::InFlight => Ok(true),
         Some(rejection) if rejection.retry_after().is_some() => Ok(false),
         _ if head.status.is_success() => Ok(true),
         _ => Err(format!("the router answered {}", head.status).into()),

@@ -44,6 +44,7 @@ impl<S: Store> IdempotencyLayer<S> {
     /// `app` is the router with this layer and its full paths, but without the authentication around it:
     /// the requests have no credentials, and get their identity from [`KeepRequests::caller`]. It gets
     /// every kept request of the layer's namespace, so services that share a store need a namespace each.
+    /// Leave any other idempotency layer out of `app`, also one that only observes.
     ///
     /// ```
     /// use axum::{Router, routing::post};

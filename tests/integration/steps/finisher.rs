@@ -109,6 +109,17 @@ async fn a_request_that_comes_back_as_someone_else_or_to_no_route_runs_nothing_a
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_request_that_a_layer_on_another_store_takes_runs_nothing_and_is_given_up() {
+    let (logs, layer) = (Logs::capture(), by_account(keep_account().max_tries(2)));
+    let app = failing(&layer, &Calls::default(), 1);
+    let router = app.router.clone().layer(by_account(keep_account()).observe());
+    app.send(authenticated()).await;
+    let _finisher = tokio::spawn(layer.finisher(router, secs(1)));
+    sleep(secs(60)).await;
+    assert_eq!((app.runs(), logs.lines_with(&["ERROR", "left an operation"]).len()), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_record_that_is_forgotten_on_the_finishers_way_is_not_started_anew() {
     let layer = by_account(keep_account());
     let (app, gate) = (failing(&layer, &Calls::default(), 1), Gate::new());
