@@ -3,7 +3,11 @@
 //! Servers drop a request's future when its client goes. Between a claim and its outcome, that would
 //! leave the effect half done.
 
-use std::{future::poll_fn, pin::pin, task::Poll};
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::Poll,
+};
 
 use tracing::{Instrument, Span};
 
@@ -86,18 +90,25 @@ impl Execution {
 /// Runs and settles an attempt that holds its key.
 pub(super) async fn perform<W: Work>(attempt: &Attempt, work: W, mut caller: Caller<W>) -> Outcome {
     let finished = {
-        let mut handler = pin!(work.run(attempt.clone(), &mut caller));
-        let until_halted = pin!(poll_fn(|cx| match handler.as_mut().poll(cx) {
-            Poll::Pending if attempt.must_stop() => Poll::Ready(Err(Stop::Halted)),
-            poll => poll.map(Ok),
-        }));
-        attempt.hold().supervise(until_halted).await.flatten()
+        let handler = pin!(work.run(attempt.clone(), &mut caller));
+        attempt.hold().supervise(pin!(until_halted(attempt, handler))).await.flatten()
     };
     let has_lapsed = matches!(finished, Err(Stop::LeaseLapsed));
     let finished = finished.unwrap_or_else(|stop| stopped(attempt, stop));
     let outcome = finished.outcome;
     settle(attempt, finished, has_lapsed, caller).await;
     outcome
+}
+
+/// Polls `handler`, until it ends or one of its steps has halted it.
+pub(super) fn until_halted<F: Future>(
+    attempt: &Attempt,
+    mut handler: Pin<&mut F>,
+) -> impl Future<Output = Result<F::Output, Stop>> {
+    poll_fn(move |cx| match handler.as_mut().poll(cx) {
+        Poll::Pending if attempt.must_stop() => Poll::Ready(Err(Stop::Halted)),
+        poll => poll.map(Ok),
+    })
 }
 
 fn stopped<T>(attempt: &Attempt, stop: Stop) -> Finished<T> {
@@ -129,7 +140,14 @@ async fn settle<W: Work>(
     }
 
     let rejection = attempt.halted_by().map(|halt| halt.rejection()).or(settled.rejection);
+    let is_unrecorded = attempt.is_dry_run() && settled.effect == Effect::Unknown;
     match (rejection, finished.delivery) {
+        (None, Delivery::Whole(output)) if is_unrecorded => caller.answer(output),
+        (None, Delivery::EndOfStream(forward)) if is_unrecorded => forward(),
+        // Every other rejection counts on a record, to make a retry safe or for an operator to settle.
+        _ if is_unrecorded => {
+            caller.send(Answer::Rejected(rejections::unrecorded(attempt.halted_by())));
+        }
         (None, _) if finished.outcome == Outcome::Unknown(Doubt::StepInDoubt) => {
             caller.send(Answer::Rejected(hold.unfinished()));
         }

@@ -111,6 +111,17 @@ pub(super) fn interrupted() -> Rejection {
     Rejection::new(Code::Interrupted, message).with_retry_after(Some(SOON))
 }
 
+/// The answer for an observed request that has stopped midway. It invites no retry.
+pub(super) fn unrecorded(halt: Option<Halt>) -> Rejection {
+    let cause = halt.map(|Halt { step, cause }| format!(", because its step {step:?} {cause}"));
+    let message = format!(
+        "This request may have had its effect, and was not seen to finish{}. The server does not \
+         enforce its idempotency key, so a retry could repeat the effect. Look its outcome up first.",
+        cause.unwrap_or_default()
+    );
+    Rejection::new(Code::ReconcileRequired, message)
+}
+
 pub(super) fn commit_failed() -> Rejection {
     let message = "This request had no effect, because its transaction could not commit. Retry with \
                    the same key.";

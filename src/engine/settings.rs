@@ -13,7 +13,7 @@ use crate::decision::FailureLimit;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(super) mode: Mode,
+    pub(crate) mode: Mode,
     pub(super) namespace: String,
     pub(super) lease: Duration,
     pub(super) wait: Duration,

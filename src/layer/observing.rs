@@ -1,6 +1,6 @@
 //! A request that is only observed: its handler gets it as it came, and a task beside it finds the verdict.
 
-use std::{borrow::Cow, mem, sync::Arc};
+use std::{borrow::Cow, mem, pin::pin, sync::Arc};
 
 use bytes::Bytes;
 use http::{Request, Response, request::Parts};
@@ -23,7 +23,7 @@ use super::{
 };
 use crate::{
     engine::{self, Attempt, Effect, Ending, Exit, Mode, Observer, Outcome, Resumption, hashing},
-    rejection::Rejection,
+    rejection::{Code, Rejection},
     store::Store,
 };
 
@@ -87,50 +87,72 @@ where
     ResBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     let (call, (report, outcome)) = (intake.call, oneshot::channel());
-    let (mut dry_run, head) = (None, &handler.head);
-    // A layer further out has claimed or observed this request, and its attempt must stay the handler's.
-    if !head.extensions.get().is_some_and(Attempt::is_running) {
-        let scope = config.scope.of(head).ok();
-        let key = intake.key_in_head.as_ref().ok().and_then(|key| key.as_ref()?.text().ok());
-        let key = key.map(Cow::into_owned);
-        match config.engine.observer(scope.as_deref().unwrap_or(UNKNOWN_SCOPE)) {
-            Ok(observer) => {
-                let body =
-                    mem::replace(&mut handler.body, RequestBody::buffered(Buffered::default()));
-                let (original, copy) = tee(body, config.fingerprinter.get_max_body_size());
-                handler.body = RequestBody::observed(original);
-                let judged = judge(config.clone(), observer, (head.clone(), copy), intake, outcome);
-                let reported = async { judged.await.inspect_err(engine::observed_rejection) };
-                tokio::spawn(reported.in_current_span());
-            }
-            Err(overloaded) => engine::observed_rejection(&overloaded),
+    let reject = |it| Ok(config.reject(it, call, None, None).map(ResponseBody::buffered));
+    let (head, mode) = (&handler.head, config.engine.settings().mode);
+    let scope = config.scope.of(head).ok();
+    let key = intake.key_in_head.as_ref().ok().and_then(|key| key.as_ref()?.text().ok());
+    let key = key.map(Cow::into_owned);
+    let limit = config.fingerprinter.get_max_body_size();
+    let body = mem::replace(&mut handler.body, RequestBody::buffered(Buffered::default()));
+    let (mut body, copy) = tee(body, limit);
+
+    // A layer further out may have claimed or observed this request already.
+    let outer = head.extensions.get::<Attempt>().filter(|outer| outer.is_running());
+    match outer.is_none().then(|| config.engine.observer(scope.as_deref().unwrap_or(UNKNOWN_SCOPE)))
+    {
+        Some(Ok(observer)) => {
+            let judged = judge(config.clone(), observer, (head.clone(), copy), intake, outcome);
+            let reported = async { judged.await.inspect_err(engine::observed_rejection) };
+            tokio::spawn(reported.in_current_span());
         }
-        if let Some(scope) = scope {
-            let endpoint = (head.method.as_str(), full_uri(head).path());
-            let request = engine::Request::with_any_content(call.protocol(), endpoint);
-            dry_run = config.engine.dry_run(&scope, key.as_deref(), &request).await;
+        unobserved => {
+            drop(copy);
+            if let Some(Err(overloaded)) = unobserved {
+                engine::observed_rejection(&overloaded);
+            }
         }
     }
 
-    let attempt = match dry_run {
-        Some(dry_run) if dry_run.attempt().mode() != Mode::Lease => {
-            return dry_run.run(handler, report).await.unwrap_or_else(|rejection| {
-                Ok(config.reject(rejection, call, None, None).map(ResponseBody::buffered))
-            });
+    // Its attempt stays the handler's, unless that holds no key and lacks this route's steps or transaction.
+    let needs_attempt =
+        outer.is_none_or(|outer| outer.is_dry_run() && mode != Mode::Lease && mode != outer.mode());
+    let mut dry_run = None;
+    if let Some(scope) = scope.filter(|_| needs_attempt) {
+        // A slow client must not keep a transaction open.
+        if mode == Mode::Transactional
+            && !call.streams_requests()
+            && let Err(error) = body.read_ahead(limit).await
+        {
+            let cause = format!("the request body was cut off ({error})");
+            return reject(Rejection::bad_input(Code::BodyUnreadable, cause));
         }
-        dry_run => dry_run.map(|dry_run| dry_run.attempt().clone()),
+        let endpoint = (head.method.as_str(), full_uri(head).path());
+        let request = engine::Request::with_any_content(call.protocol(), endpoint);
+        dry_run = config.engine.dry_run(&scope, key.as_deref(), &request).await;
+    }
+    handler.body = RequestBody::observed(body);
+
+    let Some(dry_run) = dry_run else {
+        let response = handler.inner.call(Request::from_parts(handler.head, handler.body));
+        return Ok(response.await?.map(ResponseBody::unread));
     };
-    if let Some(attempt) = &attempt {
-        handler.head.extensions.insert(attempt.clone());
+    if mode != Mode::Lease {
+        return dry_run.run(handler, report).await.unwrap_or_else(reject);
     }
-    let response = handler.inner.call(Request::from_parts(handler.head, handler.body));
-    let mut response = response.await.map(Response::into_parts);
-    if let Some(attempt) = attempt {
-        let _ = report.send(attempt.end(match &mut response {
-            Ok((head, _)) => config.ending_by_head(call, head, &attempt),
-            Err(_) => Ending::without_status(Exit::Failure),
-        }));
-    }
+    let attempt = dry_run.attempt();
+    handler.head.extensions.insert(attempt.clone());
+    let response = pin!(handler.inner.call(Request::from_parts(handler.head, handler.body)));
+    let mut response = match dry_run.watch(response).await {
+        Ok(response) => response.map(Response::into_parts),
+        Err(halted) => {
+            let _ = report.send(attempt.end(Ending::without_status(Exit::Failure)));
+            return reject(halted);
+        }
+    };
+    let _ = report.send(attempt.end(match &mut response {
+        Ok((head, _)) => config.ending_by_head(call, head, attempt),
+        Err(_) => Ending::without_status(Exit::Failure),
+    }));
     response.map(|(head, body)| Response::from_parts(head, ResponseBody::unread(body)))
 }
 

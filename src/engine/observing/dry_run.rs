@@ -1,8 +1,9 @@
 //! An attempt that holds no key, for an observed handler that takes an [`Attempt`], steps or a transaction.
 
-use std::{any::Any, sync::Arc, time::Duration};
+use std::{any::Any, future::pending, pin::Pin, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use tokio::sync::oneshot;
 use tracing::Instrument;
 
@@ -10,9 +11,9 @@ use crate::{
     engine::{
         attempt::{Attempt, Origin},
         context::Context,
-        execution::perform,
+        execution::{perform, until_halted},
         hold::Hold,
-        outcome::Outcome,
+        outcome::{Ending, Exit, Mode, Outcome},
         record::{Request, Resumable, codec},
         records::Reading,
         rejections,
@@ -57,7 +58,11 @@ impl DryRun {
         context.transactions = real.transactions.as_ref().map(|_| store.clone() as _);
         context.records = real.records.on(store);
         let settings = &mut context.settings;
-        (settings.lease, settings.run_timeout, settings.budget) = (CENTURY, CENTURY, None);
+        (settings.lease, settings.budget) = (CENTURY, None);
+        // A transaction is held by the layer, and shuts others out for as long as it is open.
+        if settings.mode != Mode::Transactional {
+            settings.run_timeout = CENTURY;
+        }
 
         let resumable = Resumable { kept_request: None, is_by_finisher: false };
         let hold = Hold::new(Arc::new(context), id, request, &Reading::NotRead, resumable);
@@ -69,20 +74,50 @@ impl DryRun {
         &self.0
     }
 
+    /// Polls a handler that needs nothing of the engine. A step would halt it, and never return.
+    pub(crate) async fn watch<F: Future>(
+        &self,
+        handler: Pin<&mut F>,
+    ) -> Result<F::Output, Rejection> {
+        let output = until_halted(&self.0, handler).await;
+        output.map_err(|_| rejections::unrecorded(self.0.halted_by()))
+    }
+
     /// Runs work whose steps or transaction need the engine, and reports how it ended.
+    ///
+    /// If this is dropped, so is the work, as it would be without a layer. Nothing would keep its retry
+    /// from running beside it.
     pub(crate) async fn run<W: Work>(
         self,
         work: W,
         report: oneshot::Sender<Outcome>,
     ) -> Result<W::Output, Rejection> {
-        let (caller, answer) = Caller::new();
-        tokio::spawn(
-            async move { report.send(perform(&self.0, work, caller).await) }.in_current_span(),
-        );
-        match answer.await {
+        let ((caller, answer), (answered, is_answered)) = (Caller::new(), oneshot::channel());
+        let task = async move {
+            let attempt = &self.0;
+            let abandoned = async {
+                if is_answered.await.is_ok() || !attempt.is_running() {
+                    pending::<()>().await;
+                }
+            };
+            tokio::select! {
+                biased;
+                () = abandoned => {
+                    attempt.end(Ending::without_status(Exit::Failure));
+                    attempt.hold().finish(Outcome::NoEffect, Bytes::new()).await;
+                }
+                outcome = perform(attempt, work, caller) => {
+                    let _ = report.send(outcome);
+                }
+            }
+        };
+        tokio::spawn(task.in_current_span());
+        let answer = answer.await;
+        let _ = answered.send(());
+        match answer {
             Ok(Answer::Ran(output)) => Ok(output),
             Ok(Answer::Rejected(rejection)) => Err(rejection),
-            _ => Err(rejections::reconcile_required(None)),
+            _ => Err(rejections::unrecorded(None)),
         }
     }
 }

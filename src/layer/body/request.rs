@@ -75,7 +75,7 @@ impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
             KindProjection::Unread { body } => body.poll_frame(cx),
             KindProjection::Buffered { body } => Poll::Ready(body.next_frame().map(Ok)),
             KindProjection::Lent { loan } => loan.poll_frame(cx),
-            KindProjection::Observed { tee } => tee.poll_frame(cx),
+            KindProjection::Observed { tee } => Pin::new(&mut **tee).poll_frame(cx),
         }
     }
 

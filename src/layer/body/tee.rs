@@ -10,7 +10,7 @@ use http_body::{Body, Frame, SizeHint};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
-use super::{BoxError, RequestBody};
+use super::{BoxError, Buffered, Collector, RequestBody, Stop};
 
 type Original<B> = Pin<Box<RequestBody<B>>>;
 
@@ -23,7 +23,9 @@ enum Piece<B> {
 
 /// The handler's side. It never waits for the observer.
 pub(crate) struct Tee<B> {
-    /// `None` only while this is dropped.
+    /// What has been read before the handler asked for it.
+    ahead: Buffered,
+    /// `None` once all of it has been read ahead, and while this is dropped.
     body: Option<Original<B>>,
     copies: Option<UnboundedSender<Piece<B>>>,
     /// Copying stops once this is used up, which bounds what can wait in the channel.
@@ -49,6 +51,7 @@ pub(crate) fn tee<B: Body<Data = Bytes>>(
     let ((copies, pieces), left) = (unbounded_channel(), body.size_hint().exact());
     let (untouched, touched) = oneshot::channel();
     let tee = Tee {
+        ahead: Buffered::default(),
         body: Some(Box::pin(body)),
         copies: Some(copies),
         room: limit,
@@ -64,12 +67,35 @@ impl<B> Tee<B> {
     }
 }
 
-impl<B: Body<Data = Bytes>> Tee<B> {
-    pub(super) fn poll_frame(
-        &mut self,
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Tee<B> {
+    /// Waits for the whole body, or for more than `limit` bytes of it. The handler still gets all of it.
+    pub(crate) async fn read_ahead(&mut self, limit: usize) -> Result<(), BoxError> {
+        let mut collector = Collector::default();
+        match collector.read(Pin::new(&mut *self), limit).await {
+            Stop::End => {
+                self.send(Piece::End);
+                (self.body, self.copies) = (None, None);
+            }
+            Stop::PastLimit => {}
+            Stop::Error(error) => return Err(error),
+        }
+        self.ahead = collector.finish();
+        Ok(())
+    }
+}
+
+impl<B: Body<Data = Bytes>> Body for Tee<B> {
+    type Data = Bytes;
+    type Error = B::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         self.untouched = None;
+        if let Some(frame) = self.ahead.next_frame() {
+            return Poll::Ready(Some(Ok(frame)));
+        }
         let Some(body) = &mut self.body else { return Poll::Ready(None) };
         let frame = ready!(body.as_mut().poll_frame(cx));
         match frame.as_ref().map(|frame| frame.as_ref().map(Frame::data_ref)) {
@@ -90,12 +116,19 @@ impl<B: Body<Data = Bytes>> Tee<B> {
         Poll::Ready(frame)
     }
 
-    pub(super) fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(|body| body.is_end_stream())
+    fn is_end_stream(&self) -> bool {
+        self.ahead.is_end_stream() && self.body.as_ref().is_none_or(|body| body.is_end_stream())
     }
 
-    pub(super) fn size_hint(&self) -> SizeHint {
-        self.body.as_ref().map(|body| body.size_hint()).unwrap_or_default()
+    fn size_hint(&self) -> SizeHint {
+        let Some(body) = &self.body else { return self.ahead.size_hint() };
+        let (rest, ahead) = (body.size_hint(), self.ahead.data.len() as u64);
+        let mut hint = SizeHint::new();
+        hint.set_lower(rest.lower().saturating_add(ahead));
+        if let Some(upper) = rest.upper() {
+            hint.set_upper(upper.saturating_add(ahead));
+        }
+        hint
     }
 }
 
