@@ -182,6 +182,7 @@ async fn handlers_that_take_an_attempt_or_steps_run_afresh_each_time() {
         let first = app.send(keyed("k")).await;
         layer.drain().await;
         let second = app.send(keyed("k")).await;
+        layer.drain().await;
         assert_eq!([first.gist(), second.gist()], ["502 ran"; 2]);
         assert_ne!(first.body, second.body);
         assert_eq!(observed(&logs), ["no_record", reason]);
