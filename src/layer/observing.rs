@@ -10,7 +10,7 @@ use tower_service::Service;
 use tracing::Instrument;
 
 use super::{
-    IdempotencyLayer, RequestBody, ResponseBody,
+    IdempotencyLayer, RequestBody, ResponseBody, ResponseFuture,
     body::{BoxError, Buffered, Copied, tee},
     classify::Statement,
     config::Config,
@@ -133,8 +133,9 @@ where
     handler.body = RequestBody::observed(body);
 
     let Some(dry_run) = dry_run else {
+        let outer = handler.head.extensions.get().map(Attempt::attempt_id);
         let response = handler.inner.call(Request::from_parts(handler.head, handler.body));
-        return Ok(response.await?.map(ResponseBody::unread));
+        return ResponseFuture::passing(response, outer).await;
     };
     if mode != Mode::Lease {
         return dry_run.run(handler, report).await.unwrap_or_else(reject);
