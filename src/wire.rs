@@ -50,7 +50,8 @@ impl Writer {
         self.0.into()
     }
 
-    #[inline]
+    // A request runs through most of its code once, so fewer copies mean fewer cache misses.
+    #[inline(never)]
     fn varint(&mut self, mut value: u64) {
         while value >= 0x80 {
             self.0.push(value as u8 | 0x80);

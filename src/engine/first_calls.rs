@@ -65,6 +65,8 @@ impl Leader {
 
 impl Drop for Leader {
     fn drop(&mut self) {
-        self.resign();
+        if self.0.is_some() {
+            self.resign();
+        }
     }
 }

@@ -3,9 +3,9 @@
 use std::fmt;
 
 use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, header::CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue};
 
-use super::media::Media;
+use super::media::{self, Media};
 
 static GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 
@@ -93,7 +93,7 @@ impl<'a> Content<'a> {
     }
 
     pub(super) fn content_type(&self) -> &'a [u8] {
-        self.first_value(&CONTENT_TYPE)
+        self.headers.map_or(&[], media::content_type)
     }
 
     /// The type that the body is read as.

@@ -47,7 +47,7 @@ impl Interpretation {
         if content.body_digest.is_some() {
             return MediaType::parse(content_type, None).write(self.fact(tag::MEDIA_TYPE));
         }
-        if body.is_empty() {
+        if body.is_empty() || content_type == b"application/json" && shadowed.is_empty() {
             return;
         }
         if !media::is_commonest(content_type) {
@@ -72,7 +72,7 @@ impl Interpretation {
 
     /// The fingerprint has the order of each name's values, so only the names are needed here.
     fn add_order(&mut self, tag: u8, form: &[u8], excluded: &[String]) {
-        if !form::has_bracket(form) {
+        if form.is_empty() || !form::has_bracket(form) {
             return;
         }
         let form = Form::parse(form, excluded);

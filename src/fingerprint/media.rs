@@ -51,8 +51,13 @@ impl Media {
     }
 
     fn in_headers(headers: &HeaderMap) -> Self {
-        Self::of(headers.get(CONTENT_TYPE).map_or(&[], HeaderValue::as_bytes))
+        Self::of(content_type(headers))
     }
+}
+
+/// The value of the header, or nothing.
+pub(crate) fn content_type(headers: &HeaderMap) -> &[u8] {
+    headers.get(CONTENT_TYPE).map_or(&[], HeaderValue::as_bytes)
 }
 
 /// Whether the content type is `application/grpc` or `application/grpc+…`.
@@ -69,8 +74,7 @@ pub(crate) fn is_grpc_web(headers: &HeaderMap) -> bool {
 pub(crate) fn is_connect_stream(headers: &HeaderMap) -> bool {
     // This is no kind of `Media`, because `application/connect+json` is fingerprinted as JSON.
     const PREFIX: &[u8] = b"application/connect+";
-    let content_type = headers.get(CONTENT_TYPE).map_or(&[][..], HeaderValue::as_bytes);
-    let start = content_type.trim_ascii_start().get(..PREFIX.len());
+    let start = content_type(headers).trim_ascii_start().get(..PREFIX.len());
     start.is_some_and(|start| start.eq_ignore_ascii_case(PREFIX))
 }
 

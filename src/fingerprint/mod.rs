@@ -60,7 +60,7 @@ pub(crate) use self::{
     error::KeyLookupError,
     grpc::inflate_grpc,
     json::Outline,
-    media::{is_any_grpc, is_connect_stream, is_event_stream, is_grpc, is_grpc_web},
+    media::{content_type, is_any_grpc, is_connect_stream, is_event_stream, is_grpc, is_grpc_web},
     pointer::Pointer,
     raw::RawDigest,
 };

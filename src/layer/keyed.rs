@@ -72,7 +72,7 @@ where
         };
         let resumes = handler.head.extensions.remove().map(|it: Resumption| it.version);
         let kept_request = handler.keep(&id);
-        let is_held_outside = is_held_by_a_transaction(&id, &handler.head);
+        let is_held_outside = outer.is_some() && is_held_by_a_transaction(&id, &handler.head);
         let operation = Operation {
             id,
             request,
@@ -140,7 +140,8 @@ where
     // Before the body is read, since the outer layer's limits are the ones that apply to it.
     if !looks_in_body
         && let (Some(id), Some(key)) = (&mut id, &key)
-        && !is_this_layers(config, head, key, id).await?
+        && is_in_question(head, key)
+        && !Box::pin(is_this_layers(config, head, key, id)).await?
     {
         return Ok(None);
     }
@@ -164,7 +165,8 @@ where
             call.check_head(&head.headers)?;
         }
         if let (Some(id), Some(key)) = (&mut id, &key)
-            && !is_this_layers(config, head, key, id).await?
+            && is_in_question(head, key)
+            && !Box::pin(is_this_layers(config, head, key, id)).await?
         {
             return Ok(None);
         }
@@ -181,22 +183,23 @@ where
     Ok(id)
 }
 
+/// Whether the request may belong to another record or another layer, which is rare.
+fn is_in_question(head: &Parts, key: &Key) -> bool {
+    key.may_be_respelled() || head.extensions.get::<Attempt>().is_some()
+}
+
 /// Settles which record `key` names, and says whether this layer is the one to claim it.
-///
-/// Both questions need the store only in rare cases, which are boxed to keep other requests small.
 async fn is_this_layers(
     config: &Arc<Config>,
     head: &Parts,
     key: &Key,
     id: &mut RecordId,
 ) -> Result<bool, Rejection> {
-    if key.earlier_spellings().next().is_some()
-        && let Some(earlier) = Box::pin(earlier_record(config, head, key)).await?
-    {
+    if let Some(earlier) = earlier_record(config, head, key).await? {
         *id = earlier;
     }
     match head.extensions.get() {
-        Some(outer) => Ok(!Box::pin(config.is_claimed_outside(id, head, outer)).await?),
+        Some(outer) => Ok(!config.is_claimed_outside(id, head, outer).await?),
         None => Ok(true),
     }
 }

@@ -96,7 +96,7 @@ impl Request {
         (method, path): (&str, &str),
         fingerprint: Fingerprint,
     ) -> Self {
-        let endpoint = [method, " ", path].concat();
+        let endpoint = String::with_capacity(method.len() + 1 + path.len()) + method + " " + path;
         let (raw, interpretation, extras) = (None, None, None);
         Self { protocol, endpoint, fingerprint, raw, settings: 0, interpretation, extras }
     }
@@ -172,10 +172,11 @@ impl Request {
     /// Routes may differ in their settings, and a key on another route is a plain conflict. One path
     /// may still end in the other, because the `axum` feature decides whether a prefix is seen.
     fn may_differ_by_settings(&self, other: &Self) -> bool {
+        if self.settings == other.settings {
+            return false;
+        }
         let ((method, path), (other_method, other_path)) =
             (self.method_and_path(), other.method_and_path());
-        self.settings != other.settings
-            && method == other_method
-            && (path.ends_with(other_path) || other_path.ends_with(path))
+        method == other_method && (path.ends_with(other_path) || other_path.ends_with(path))
     }
 }

@@ -56,6 +56,11 @@ impl Key {
         )
     }
 
+    /// Whether there can be [earlier spellings](Self::earlier_spellings).
+    pub(in crate::layer) fn may_be_respelled(&self) -> bool {
+        self.1.is_some() || memchr::memchr(b',', self.0.as_bytes()).is_some()
+    }
+
     /// The header's value, if it may be several lines that a proxy has joined.
     pub(in crate::layer) fn joined(&self) -> Option<&str> {
         let sent = self.0.as_bytes().trim_ascii();

@@ -1,11 +1,11 @@
 //! Which HTTP requests can be protected, and what their statuses say about their effects.
 
-use http::{HeaderMap, StatusCode, header::CONTENT_TYPE};
+use http::{HeaderMap, StatusCode};
 
 use super::Status;
 use crate::{
     engine::{Effect, Exit},
-    fingerprint::is_connect_stream,
+    fingerprint::{content_type, is_connect_stream},
     rejection::{Code, Rejection},
 };
 
@@ -34,7 +34,7 @@ pub(super) fn is_sequence(headers: &HeaderMap) -> bool {
         "multipart/mixed",
         "multipart/x-mixed-replace",
     ];
-    let content_type = headers.get(CONTENT_TYPE).map_or(&[][..], |value| value.as_bytes());
+    let content_type = content_type(headers);
     if content_type == b"application/json" {
         return false;
     }
