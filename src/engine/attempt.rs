@@ -288,6 +288,8 @@ impl Attempt {
     pub(super) fn halt(&self, halt: Halt) {
         if halt.needs_a_person() {
             telemetry::step_failed(self.id(), &halt.step, &halt.cause);
+        } else {
+            tracing::info!(id = ?self.id(), step = halt.step, cause = %halt.cause, "a step must wait for a later attempt");
         }
         self.visits().halt.get_or_insert(halt);
     }

@@ -20,6 +20,9 @@ use crate::BoxError;
 /// Make one of an async closure with [`reconciler_fn`](crate::reconciler_fn), or implement this trait.
 /// A closure that borrows nothing and fails with a boxed error is also one as it is.
 #[async_trait]
+#[diagnostic::on_unimplemented(
+    note = "wrap a closure in `reconciler_fn`, and bind it to its endpoints"
+)]
 pub trait Reconciler: Send + Sync + 'static {
     /// Says what became of `record`'s latest attempt.
     async fn reconcile(&self, record: Record) -> Result<Resolution, BoxError>;

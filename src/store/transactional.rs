@@ -15,6 +15,9 @@ use super::{RecordId, Store, StoreError, Version, Write, Written};
 ///   waiting, and reads do not see the claim;
 /// - the id is free again as soon as the transaction rolls back, or its process dies.
 #[async_trait]
+#[diagnostic::on_unimplemented(
+    note = "transactional mode needs a PostgreSQL store: `PostgresStore` or `DriverStore`"
+)]
 pub trait TransactionalStore: Store {
     /// Begins a transaction and writes `claim` in it: over the `expected` version, or, if that is
     /// `None`, where there is no entry.

@@ -1,8 +1,11 @@
 //! Sends a batch of reads as one statement, and a batch of writes as one transaction.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, Ordering::Relaxed},
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use sqlx::{Sqlite, SqliteConnection, pool::PoolConnection};
@@ -134,10 +137,12 @@ async fn write(
         }
         turn.begin().await?;
     }
-    let mut answers = Vec::new();
     // The first error ends the batch: SQLite may have rolled back, and the rest would commit alone.
-    for change in changes {
-        answers.push(match change.apply(turn).await? {
+    let are_applied = put_together(turn, changes).await?;
+    let mut answers = Vec::new();
+    for (change, is_applied) in changes.iter().zip(are_applied) {
+        // Any other is tried by itself, so that no later change comes between its try and its read.
+        answers.push(match is_applied || change.apply(turn).await? {
             true => Ok(Written::Applied),
             false => {
                 statements::read(turn, &[change.id()]).await?.swap_remove(0).map(Written::Mismatch)
@@ -145,4 +150,22 @@ async fn write(
         });
     }
     turn.commit().await.map(|()| answers)
+}
+
+/// Sends the first change of each id, if it is a put, in one statement. Tells which changes were applied.
+async fn put_together(turn: &mut Turn, changes: &[&Change]) -> sqlx::Result<Vec<bool>> {
+    let mut are_applied = vec![false; changes.len()];
+    if changes.len() > 1 {
+        let (mut position_of, mut puts) = (HashMap::new(), Vec::new());
+        for (position, change) in changes.iter().enumerate() {
+            let first = *position_of.entry(change.id().as_str().as_bytes()).or_insert(position);
+            if let (true, Change::Put(id, expected, write)) = (first == position, change) {
+                puts.push((id, *expected, write));
+            }
+        }
+        for id in statements::put_all(turn, &puts).await? {
+            are_applied[position_of[&id[..]]] = true;
+        }
+    }
+    Ok(are_applied)
 }

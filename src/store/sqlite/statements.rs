@@ -101,6 +101,32 @@ pub(super) async fn put(
     Ok(put.execute(connection).await?.rows_affected() == 1)
 }
 
+/// The same as [`put`] for writes to different ids, in one statement. Gives the ids that were written.
+///
+/// sqlx hands each statement to a thread and back, which takes longer than SQLite needs for a row.
+pub(super) async fn put_all(
+    connection: &mut SqliteConnection,
+    puts: &[(&RecordId, Option<Version>, &Write)],
+) -> sqlx::Result<Vec<Vec<u8>>> {
+    const PUT_ALL: &str = sql!(
+        "INSERT INTO idempotency_records (id, version, unsettled, written_at, expires_at, record) \
+         SELECT unhex(value ->> 0), value ->> 1, value ->> 2, " NOW ", " NOW " + (value ->> 3), \
+                unhex(value ->> 4) \
+         FROM json_each($1) \
+         WHERE value ->> 5 IS \
+               (SELECT version FROM idempotency_records AS r WHERE r.id = unhex(value ->> 0) AND " LIVE ") \
+         ON CONFLICT (id) DO UPDATE SET version = excluded.version, unsettled = excluded.unsettled, \
+            written_at = excluded.written_at, expires_at = excluded.expires_at, record = excluded.record \
+         RETURNING id");
+    let rows = puts.iter().map(|(id, expected, write)| {
+        let (id, record) = (hex::encode(id.as_str()), hex::encode(write.bytes()));
+        let (version, expected) = (signed(write.version()), expected.map(signed));
+        (id, version, write.is_unsettled(), write.millis_to_live(), record, expected)
+    });
+    let rows = serde_json::to_string(&rows.collect::<Vec<_>>()).expect("they are text and numbers");
+    sqlx::query_scalar(PUT_ALL).bind(rows).fetch_all(connection).await
+}
+
 pub(super) async fn remove(
     connection: &mut SqliteConnection,
     id: &RecordId,

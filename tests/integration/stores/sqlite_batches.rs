@@ -5,7 +5,10 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use sqlx::sqlite::{SqliteConnectOptions, SqlitePoolOptions};
 use tokio::time::{Instant, timeout};
-use tower_idempotency::{SqliteStore, Store, store::Written};
+use tower_idempotency::{
+    SqliteStore, Store,
+    store::{Version, Write, Written},
+};
 
 use super::support::*;
 use crate::{
@@ -46,6 +49,33 @@ async fn writes_that_wait_together_share_a_commit() {
     // Each commit adds at least one page to the log.
     let (_, pages, _) = checkpoint("PRAGMA wal_checkpoint").await;
     assert!((1..10).contains(&pages), "{pages}");
+}
+
+#[tokio::test]
+async fn each_write_of_a_batch_has_its_own_condition_and_keeps_every_bit() {
+    let store = sqlite_store().await;
+    let bytes: Vec<u8> = (0..=255).collect();
+    let [one, top] = [1, 1 << 63].map(Version::from_bits);
+    let write = |version| Write::settled(bytes.clone().into(), version, None);
+    for key in ["matches", "differs", "twice"] {
+        insert(&store, &id(key), write(top)).await;
+    }
+    let puts =
+        [("matches", top), ("differs", one), ("absent", top), ("twice", top), ("twice", top)];
+    let replace = async |(bits, (key, expected))| match store
+        .replace(&id(key), expected, &write(Version::from_bits(!bits)))
+        .await
+        .unwrap()
+    {
+        Written::Applied => Ok(()),
+        Written::Mismatch(entry) => Err(entry.map(|entry| entry.version().to_bits())),
+        other => panic!("{other:?}"),
+    };
+    let written = join_all((0..).zip(puts).map(replace)).await;
+    assert_eq!(written, [Ok(()), Err(Some(1 << 63)), Err(None), Ok(()), Err(Some(!3))]);
+    let entry = store.read(&id("matches")).await.unwrap().unwrap();
+    assert_eq!((entry.version().to_bits(), &entry.bytes()[..]), (u64::MAX, &bytes[..]));
+    assert_eq!(keys(&store).await, ["differs", "matches", "twice"]);
 }
 
 #[tokio::test]
