@@ -135,7 +135,7 @@ on_every_store! {
         let layer = planted(store).await.retention(secs(60)).resumable().keep_requests(keep);
         let stuck = record(&layer, "in doubt").await;
         let steps: Vec<_> = stuck.steps().iter().map(|step| (step.name(), step.state())).collect();
-        assert_eq!(steps, [("order", Finished), ("hold", NotApplied), ("charge", Unknown), ("mail", ValueLost)]);
+        assert_eq!(steps, [("order", Finished), ("hold", NotApplied), ("charge", Unconfirmed), ("mail", ValueLost)]);
         assert_eq!((stuck.doubt(), stuck.reconciler()), (Some(Doubt::StepInDoubt), None));
         let found = Resolution::Applied(tower_idempotency::Reply::http(http::Response::new("")));
         layer.engine().operator().resolve("acme", "in doubt", stuck.version(), found).await.unwrap();

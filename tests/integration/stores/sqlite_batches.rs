@@ -62,16 +62,16 @@ async fn each_write_of_a_batch_has_its_own_condition_and_keeps_every_bit() {
     }
     let puts =
         [("matches", top), ("differs", one), ("absent", top), ("twice", top), ("twice", top)];
-    let replace = async |(bits, (key, expected))| match store
-        .replace(&id(key), expected, &write(Version::from_bits(!bits)))
-        .await
-        .unwrap()
-    {
-        Written::Applied => Ok(()),
-        Written::Mismatch(entry) => Err(entry.map(|entry| entry.version().to_bits())),
-        other => panic!("{other:?}"),
+    let replace = async |bits: u64, key: &str, expected| {
+        let write = write(Version::from_bits(!bits));
+        match store.replace(&id(key), expected, &write).await.unwrap() {
+            Written::Applied => Ok(()),
+            Written::Mismatch(entry) => Err(entry.map(|entry| entry.version().to_bits())),
+            other => panic!("{other:?}"),
+        }
     };
-    let written = join_all((0..).zip(puts).map(replace)).await;
+    let written =
+        join_all((0..).zip(puts).map(|(bits, (key, expected))| replace(bits, key, expected))).await;
     assert_eq!(written, [Ok(()), Err(Some(1 << 63)), Err(None), Ok(()), Err(Some(!3))]);
     let entry = store.read(&id("matches")).await.unwrap().unwrap();
     assert_eq!((entry.version().to_bits(), &entry.bytes()[..]), (u64::MAX, &bytes[..]));
