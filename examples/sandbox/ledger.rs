@@ -57,6 +57,23 @@ struct Index {
     ids: HashMap<Label, String>,
 }
 
+impl Index {
+    fn catch_up(&mut self) -> io::Result<()> {
+        loop {
+            if !self.unfinished.ends_with(b"\n") {
+                self.reader.read_until(b'\n', &mut self.unfinished)?;
+            }
+            if !self.unfinished.ends_with(b"\n") {
+                return Ok(());
+            }
+            // A line that cannot be read may be the one we look for, so it fails every look-up.
+            let AnyLine { id, tenant, key, r#ref } = serde_json::from_slice(&self.unfinished)?;
+            self.ids.insert(r#ref.map_or(Label::Payment { tenant, key }, Label::Step), id);
+            self.unfinished.clear();
+        }
+    }
+}
+
 impl Ledger {
     /// Opens the file at `path`. Without one, a ledger that `is_searched` gets a temporary file.
     pub(crate) fn open(path: Option<&Path>, is_searched: bool) -> io::Result<Self> {
@@ -68,7 +85,12 @@ impl Ledger {
         let named = |error: io::Error| io::Error::other(format!("{}: {error}", path.display()));
         let file = OpenOptions::new().create(true).append(true).open(path).map_err(named)?;
         let reader = BufReader::new(File::open(path).map_err(named)?);
-        let index = Index { reader, unfinished: Vec::new(), ids: HashMap::new() };
+        let mut index = Index { reader, unfinished: Vec::new(), ids: HashMap::new() };
+        if is_searched {
+            // Left to the first look-up, a long file would hold up the runtime while leases lapse.
+            // That look-up meets any error again.
+            let _ = index.catch_up();
+        }
         Ok(Self { file: Some(file), index: Mutex::new(Some(index)) })
     }
 
@@ -92,18 +114,7 @@ impl Ledger {
     fn latest(&self, label: &Label) -> io::Result<Option<String>> {
         let mut index = self.index.lock().map_err(|_| io::Error::other("a look-up panicked"))?;
         let index = index.as_mut().ok_or_else(|| io::Error::other("there is no ledger"))?;
-        loop {
-            if !index.unfinished.ends_with(b"\n") {
-                index.reader.read_until(b'\n', &mut index.unfinished)?;
-            }
-            if !index.unfinished.ends_with(b"\n") {
-                break;
-            }
-            // A line that cannot be read may be the one we look for, so it fails every look-up.
-            let AnyLine { id, tenant, key, r#ref } = serde_json::from_slice(&index.unfinished)?;
-            index.ids.insert(r#ref.map_or(Label::Payment { tenant, key }, Label::Step), id);
-            index.unfinished.clear();
-        }
+        index.catch_up()?;
         Ok(index.ids.get(label).cloned())
     }
 }

@@ -26,6 +26,8 @@ pub(super) struct Books {
     effects: BTreeMap<Name, Vec<String>>,
     /// The state of each record.
     records: BTreeMap<Name, String>,
+    /// How many operations took more than one attempt.
+    pub(super) retried: usize,
     /// The id that each operation with an effect replays at the end, if it replays.
     replays: BTreeMap<Name, Option<String>>,
 }
@@ -53,10 +55,11 @@ impl Books {
     /// settled them.
     pub(super) async fn read(rig: &Rig, clients: &Clients, told: Vec<Told>) -> Self {
         let deadline = Instant::now() + PATIENCE;
-        let mut books = Self { told, records: list(clients).await, ..Self::default() };
+        let mut books = Self { told, ..Self::default() };
+        books.list(clients).await;
         while !books.records.values().all(|state| is_settled(state)) && Instant::now() < deadline {
             sleep(millis(200)).await;
-            books.records = list(clients).await;
+            books.list(clients).await;
         }
         let effects = if clients.work == Work::Orders {
             books.steps = rig.steps();
@@ -81,6 +84,25 @@ impl Books {
         let replays = stream::iter(books.effects.keys().enumerate()).map(replay);
         books.replays = replays.buffer_unordered(16).collect().await;
         books
+    }
+
+    async fn list(&mut self, clients: &Clients) {
+        let text = |value: &Value| value.as_str().unwrap().to_owned();
+        let mut cursor = String::new();
+        (self.records, self.retried) = Default::default();
+        loop {
+            let route = format!("records?limit=1000&cursor={cursor}");
+            let page = ask(clients, 0, || admin(&route)).await.json();
+            for item in page["items"].as_array().unwrap() {
+                let name = (text(&item["scope"]), text(&item["key"]));
+                self.records.insert(name, text(&item["state"]));
+                self.retried += usize::from(item["attempts"].as_u64().unwrap() > 1);
+            }
+            match &page["next"] {
+                Value::Null => return,
+                next => cursor = text(next),
+            }
+        }
     }
 
     pub(super) fn audit(&self) -> Vec<Violation> {
@@ -142,22 +164,6 @@ async fn ask(clients: &Clients, server: usize, request: impl Fn() -> Request<Bod
     eventually("an answer", ask).await
 }
 
-async fn list(clients: &Clients) -> BTreeMap<Name, String> {
-    let text = |value: &Value| value.as_str().unwrap().to_owned();
-    let (mut records, mut cursor) = (BTreeMap::new(), String::new());
-    loop {
-        let route = format!("records?limit=1000&cursor={cursor}");
-        let page = ask(clients, 0, || admin(&route)).await.json();
-        for item in page["items"].as_array().unwrap() {
-            records.insert((text(&item["scope"]), text(&item["key"])), text(&item["state"]));
-        }
-        match &page["next"] {
-            Value::Null => return records,
-            next => cursor = text(next),
-        }
-    }
-}
-
 #[test]
 fn each_kind_of_violation_is_found() {
     use Violation::*;
@@ -170,6 +176,7 @@ fn each_kind_of_violation_is_found() {
             .into(),
         effects: [(name(), vec!["1".into()])].into(),
         records: [(name(), "committed".into())].into(),
+        retried: 0,
         replays: [(name(), Some("1".into()))].into(),
     };
     let audit_after = |damage: &dyn Fn(&mut Books)| {

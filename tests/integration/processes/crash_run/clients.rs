@@ -1,6 +1,9 @@
 //! Clients that retry, race themselves or give up, and remember what they were told.
 
-use std::sync::{Arc, Mutex};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
 
 use axum::body::Body;
 use fastrand::Rng;
@@ -110,11 +113,13 @@ impl Clients {
     async fn insist(&self, name: Name, mut server: usize, mut random: Rng) -> Told {
         let (mut told, deadline) =
             (Told { name, ..Told::default() }, Instant::now() + 2 * PATIENCE);
+        let mut heard = BTreeMap::<_, usize>::new();
         loop {
-            let request = self.work.request(&told.name, &mut random);
-            self.note(self.send(server, request).await, &mut told);
+            let answer = self.send(server, self.work.request(&told.name, &mut random)).await;
+            *heard.entry(answer.as_ref().map_or("cut off".into(), Answer::gist)).or_default() += 1;
+            self.note(answer, &mut told);
             if Instant::now() > deadline {
-                told.wrongs.push("no success in time".to_owned());
+                told.wrongs.push(format!("no success in time, after {heard:?}"));
             }
             if !told.ids.is_empty() || !told.wrongs.is_empty() {
                 return told;

@@ -129,7 +129,7 @@ async fn crash_run(
         log.lines().filter(|it| it.contains(&action) && it.contains("result=\"written\"")).count()
     };
     let recovery = match work {
-        Work::Orders => format!("{} resumed", log.matches("RESUMED").count()),
+        Work::Orders => format!("{} resumed", books.retried),
         _ => {
             format!(
                 "reconciled {} as applied and {} as not applied",
