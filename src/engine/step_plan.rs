@@ -30,6 +30,8 @@ pub(super) struct Visits {
     pub(super) inserted: HashSet<String>,
     /// From the names that the handler uses to those under which the steps are recorded.
     pub(super) renamed: HashMap<String, String>,
+    /// The steps that have had to wait. The handler may have given up on them since.
+    pub(super) held_back: Vec<(String, Kind)>,
     /// How many steps are between their start and their end.
     pub(super) running: usize,
     pub(super) halt: Option<Halt>,
@@ -114,6 +116,32 @@ pub(super) fn forget_skipped(journal: &mut Journal, visits: &Visits, name: &str)
         journal.steps.retain(|step| {
             step.progress != Progress::NotApplied || visits.reached.contains(&step.name)
         });
+    }
+}
+
+/// Gives an entry without effect to each step that was held back, and would now be allowed to run.
+///
+/// A handler may drop a step while it waits, and go on. Without an entry, that step would wait in every
+/// later attempt for the steps that come after it.
+pub(super) fn enter_held_back(
+    journal: &mut Journal,
+    visits: &Visits,
+    limits: JournalLimits,
+    now: u64,
+) {
+    for (name, kind) in &visits.held_back {
+        if journal.position(name).is_none()
+            && plan(journal, visits, limits, name, *kind) == Plan::Run
+        {
+            forget_skipped(journal, visits, name);
+            journal.steps.push(Step {
+                name: name.clone(),
+                kind: *kind,
+                progress: Progress::NotApplied,
+                started_at: now,
+                finished_at: None,
+            });
+        }
     }
 }
 
@@ -206,6 +234,28 @@ mod tests {
             journal.steps.len()
         };
         assert_eq!((left(BEGUN), left(Progress::NotApplied)), (2, 0));
+    }
+
+    #[test]
+    fn a_step_that_was_held_back_is_entered_only_once_it_could_run() {
+        let names_after = |reached: &[&str], limits| {
+            let mut journal =
+                journal(&[("a", FINDABLE, Progress::NotApplied), ("b", FINDABLE, BEGUN)]);
+            let reached = reached.iter().map(|&name| name.into()).collect();
+            let held_back = vec![("x".into(), FINDABLE)];
+            enter_held_back(
+                &mut journal,
+                &Visits { reached, held_back, ..Visits::default() },
+                limits,
+                0,
+            );
+            journal.steps.into_iter().map(|step| step.name).collect::<String>()
+        };
+        let roomy = JournalLimits { steps: 3, ..LIMITS };
+        assert_eq!(names_after(&["x"], roomy), "ab");
+        assert_eq!(names_after(&["x", "b"], LIMITS), "ab");
+        // `a` may be `x` under its old name.
+        assert_eq!(names_after(&["x", "b"], roomy), "bx");
     }
 
     #[test]

@@ -18,7 +18,7 @@ use crate::engine::{
     hold::{StepTransaction, StepTransactionError},
     outcome::Mode,
     record::{Kind, Progress},
-    step_plan::{Plan, forget_skipped, patience, plan},
+    step_plan::{Plan, enter_held_back, forget_skipped, patience, plan},
     timing::unix_millis,
 };
 
@@ -110,12 +110,15 @@ pub(super) async fn start<'a, T: DeserializeOwned>(
 
 /// The plan, and whether other steps are running. `None` if the attempt has been halted or has ended.
 fn next_plan(attempt: &Attempt, name: &str, kind: Kind) -> Option<(Plan, bool)> {
-    let (visits, hold) = (attempt.visits(), attempt.hold());
+    let (mut visits, hold) = (attempt.visits(), attempt.hold());
     if visits.halt.is_some() || !attempt.is_running() {
         return None;
     }
     let limits = hold.context().settings.journal_limits;
     let plan = hold.inspect(|data| Some(plan(data.own_journal()?, &visits, limits, name, kind)))?;
+    if matches!(plan, Plan::WaitFor(_)) && visits.held_back.iter().all(|(it, _)| it != name) {
+        visits.held_back.push((name.to_owned(), kind));
+    }
     Some((plan, visits.running > 0))
 }
 
@@ -132,10 +135,12 @@ impl<'a> Running<'a> {
     pub(super) async fn enter(&self) {
         let hold = self.attempt.hold();
         let entered = {
-            let visits = self.attempt.visits();
+            let (visits, now) = (self.attempt.visits(), unix_millis());
+            let limits = hold.context().settings.journal_limits;
             hold.edit(|data| {
                 data.journal.iter_mut().for_each(|it| forget_skipped(it, &visits, self.name));
-                data.enter_step(self.name, self.kind, unix_millis());
+                data.enter_step(self.name, self.kind, now);
+                data.journal.iter_mut().for_each(|it| enter_held_back(it, &visits, limits, now));
             })
         };
         if entered.is_none() {

@@ -45,6 +45,26 @@ async fn a_declared_change_or_an_appended_step_goes_on_and_repeats_nothing() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_step_that_was_dropped_while_it_waited_runs_in_a_later_attempt() {
+    let (layer, calls) = (resumable(), Calls::default());
+    let app = app(&layer, &calls, async |run, steps, calls| {
+        match run {
+            1 => {}
+            2 => assert!(tokio::time::timeout(millis(1), once(&steps, &calls, "x")).await.is_err()),
+            _ => _ = once(&steps, &calls, "x").await?,
+        }
+        once(&steps, &calls, "a").await?;
+        fail_if(run == 1)?;
+        once(&steps, &calls, "b").await?;
+        fail_if(run == 2)
+    });
+    app.send(keyed("k")).await;
+    app.send(keyed("k")).await;
+    assert_eq!(calls.names(), "a b");
+    assert_eq!((app.gist(keyed("k")).await.as_str(), calls.names().as_str()), ("200 ran", "a b x"));
+}
+
 #[tokio::test]
 async fn a_value_that_no_longer_decodes_stops_the_attempt_and_is_not_shown() {
     let (logs, layer, calls) = (Logs::capture(), resumable(), Calls::default());
