@@ -107,11 +107,31 @@ pub(super) fn plan(
     }
 }
 
+/// Enters a step that is about to run. `now` is in milliseconds.
+pub(super) fn enter(
+    journal: &mut Journal,
+    visits: &Visits,
+    limits: JournalLimits,
+    name: &str,
+    kind: Kind,
+    now: u64,
+) {
+    let progress = match kind {
+        // It has no effect until it commits. Its entry is there for the steps after it.
+        Kind::Transaction => Progress::NotApplied,
+        _ => Progress::Begun { stopped_at: None },
+    };
+    forget_skipped(journal, visits, name);
+    journal.has_begun = true;
+    journal.put(name, kind, progress, now);
+    enter_held_back(journal, visits, limits, now);
+}
+
 /// Before the step `name` is first entered, removes the entries without effect that it has passed by.
 ///
 /// An entry lets its step run without waiting for any other. One that was passed by may be this very
 /// step under another release's name, so it must count as new if it is ever reached again.
-pub(super) fn forget_skipped(journal: &mut Journal, visits: &Visits, name: &str) {
+fn forget_skipped(journal: &mut Journal, visits: &Visits, name: &str) {
     if journal.position(name).is_none() && visits.missed(journal).is_none() {
         journal.steps.retain(|step| {
             step.progress != Progress::NotApplied || visits.reached.contains(&step.name)
@@ -123,24 +143,13 @@ pub(super) fn forget_skipped(journal: &mut Journal, visits: &Visits, name: &str)
 ///
 /// A handler may drop a step while it waits, and go on. Without an entry, that step would wait in every
 /// later attempt for the steps that come after it.
-pub(super) fn enter_held_back(
-    journal: &mut Journal,
-    visits: &Visits,
-    limits: JournalLimits,
-    now: u64,
-) {
+fn enter_held_back(journal: &mut Journal, visits: &Visits, limits: JournalLimits, now: u64) {
     for (name, kind) in &visits.held_back {
         if journal.position(name).is_none()
             && plan(journal, visits, limits, name, *kind) == Plan::Run
         {
             forget_skipped(journal, visits, name);
-            journal.steps.push(Step {
-                name: name.clone(),
-                kind: *kind,
-                progress: Progress::NotApplied,
-                started_at: now,
-                finished_at: None,
-            });
+            journal.put(name, *kind, Progress::NotApplied, now);
         }
     }
 }

@@ -145,6 +145,16 @@ impl Journal {
         self.steps.iter().position(|step| step.name == name)
     }
 
+    /// Gives a step an entry, in place of any that it has. `now` is in milliseconds.
+    pub(crate) fn put(&mut self, name: &str, kind: Kind, progress: Progress, now: u64) {
+        let step =
+            Step { name: name.to_owned(), kind, progress, started_at: now, finished_at: None };
+        match self.position(name) {
+            Some(position) => self.steps[position] = step,
+            None => self.steps.push(step),
+        }
+    }
+
     /// What counts against the limit in bytes: the names and the values.
     pub(crate) fn size(&self) -> usize {
         let size = |step: &Step| match &step.progress {

@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use super::{
     data::{Data, Doubt, Phase},
-    journal::{Journal, Kind, Progress, Step},
+    journal::{Journal, Progress, Step},
 };
 
 /// Stands in a resumable record where a reconciler's name would. A release that knows nothing of
@@ -94,24 +94,6 @@ impl Data {
         self.failures = self.failures.saturating_add(1);
         // An attempt that crashed may have begun a step that it had not recorded yet.
         self.journal.get_or_insert_default().has_begun = true;
-    }
-
-    /// Enters a step that is about to run. `now` is in milliseconds.
-    ///
-    /// A transaction step has no effect until it commits. Its entry is there for the steps after it.
-    pub(crate) fn enter_step(&mut self, name: &str, kind: Kind, now: u64) {
-        let journal = self.journal.get_or_insert_default();
-        journal.has_begun = true;
-        let progress = match kind {
-            Kind::Transaction => Progress::NotApplied,
-            _ => Progress::Begun { stopped_at: None },
-        };
-        let step =
-            Step { name: name.to_owned(), kind, progress, started_at: now, finished_at: None };
-        match journal.position(name) {
-            Some(position) => journal.steps[position] = step,
-            None => journal.steps.push(step),
-        }
     }
 
     pub(crate) fn set_progress(&mut self, name: &str, progress: Progress) {

@@ -18,7 +18,7 @@ use crate::engine::{
     hold::{StepTransaction, StepTransactionError},
     outcome::Mode,
     record::{Kind, Progress},
-    step_plan::{Plan, enter_held_back, forget_skipped, patience, plan},
+    step_plan::{Plan, enter, patience, plan},
     timing::unix_millis,
 };
 
@@ -83,7 +83,7 @@ pub(super) async fn start<'a, T: DeserializeOwned>(
     }
     let hold = attempt.hold();
     let patience = patience(hold.context().settings.lease, hold.inspect(|data| data.failures));
-    let mut waited = Duration::ZERO;
+    let (mut waited, mut is_held_back) = (Duration::ZERO, false);
     loop {
         let Some((plan, others_run)) = next_plan(attempt, name, kind) else {
             return pending().await;
@@ -100,6 +100,10 @@ pub(super) async fn start<'a, T: DeserializeOwned>(
             Plan::Halt(cause) => return Err(cause),
             Plan::WaitFor(missed) if waited >= patience => return Err(Cause::Missed(missed)),
             Plan::WaitFor(_) => {
+                if !is_held_back {
+                    attempt.visits().held_back.push((name.to_owned(), kind));
+                    is_held_back = true;
+                }
                 let pause = (waited / 2).max(Duration::from_millis(1));
                 sleep(pause).await;
                 waited = if others_run { Duration::ZERO } else { waited + pause };
@@ -110,15 +114,12 @@ pub(super) async fn start<'a, T: DeserializeOwned>(
 
 /// The plan, and whether other steps are running. `None` if the attempt has been halted or has ended.
 fn next_plan(attempt: &Attempt, name: &str, kind: Kind) -> Option<(Plan, bool)> {
-    let (mut visits, hold) = (attempt.visits(), attempt.hold());
+    let (visits, hold) = (attempt.visits(), attempt.hold());
     if visits.halt.is_some() || !attempt.is_running() {
         return None;
     }
     let limits = hold.context().settings.journal_limits;
     let plan = hold.inspect(|data| Some(plan(data.own_journal()?, &visits, limits, name, kind)))?;
-    if matches!(plan, Plan::WaitFor(_)) && visits.held_back.iter().all(|(it, _)| it != name) {
-        visits.held_back.push((name.to_owned(), kind));
-    }
     Some((plan, visits.running > 0))
 }
 
@@ -138,9 +139,8 @@ impl<'a> Running<'a> {
             let (visits, now) = (self.attempt.visits(), unix_millis());
             let limits = hold.context().settings.journal_limits;
             hold.edit(|data| {
-                data.journal.iter_mut().for_each(|it| forget_skipped(it, &visits, self.name));
-                data.enter_step(self.name, self.kind, now);
-                data.journal.iter_mut().for_each(|it| enter_held_back(it, &visits, limits, now));
+                let journal = data.journal.get_or_insert_default();
+                enter(journal, &visits, limits, self.name, self.kind, now);
             })
         };
         if entered.is_none() {
