@@ -78,7 +78,7 @@ impl Steps {
             };
             step.enter().await;
             let key = self.0.derived_key(&name);
-            match step.poll(async { run(&key).await }).await {
+            match step.poll(Box::pin(async { run(&key).await })).await {
                 Ok(value) => step.finish(value).map(Ok),
                 Err(error) => Ok(Err(error)),
             }
@@ -101,7 +101,7 @@ impl Steps {
     {
         let name = self.recorded_name(name.into());
         let key = self.0.derived_key(&name);
-        OnceStep::new(&self.0, name, async move { run(&key).await })
+        OnceStep::new(&self.0, name, Box::pin(async move { run(&key).await }))
     }
 
     /// A step that writes to the store's own SQL database. Its writes and its value commit
@@ -129,7 +129,7 @@ impl Steps {
             let mut transaction = step.attempt.hold().begin_step().await?;
             let connection =
                 transaction.connection().ok_or(Cause::OtherDriver(type_name::<C>()))?;
-            let result = step.poll(async { run(connection).await }).await;
+            let result = step.poll(Box::pin(async { run(connection).await })).await;
             let encoded = result.as_ref().ok().map(|value| step.encode(value));
             match encoded {
                 Some(Ok(json)) => step.commit(transaction, json).await?,
@@ -189,5 +189,37 @@ impl From<StepTransactionError> for Cause {
             StepTransactionError::Store => Self::TransactionFailed,
             StepTransactionError::Escaped => Self::Escaped,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{hint::black_box, time::Duration};
+
+    use super::*;
+
+    const LARGE: usize = 16 << 10;
+
+    async fn large<T>() -> Result<T, ()> {
+        let state = [0u8; LARGE];
+        tokio::task::yield_now().await;
+        black_box(&state);
+        Err(())
+    }
+
+    #[test]
+    fn a_step_holds_no_copies_of_its_closures_future() {
+        fn size<F>(_: impl FnOnce(&'static Steps) -> F) -> usize {
+            size_of::<F>()
+        }
+        let sizes = [
+            size(|steps| steps.repeatable("a", async |_| large::<()>().await)),
+            size(|steps| steps.transaction("a", async |(): &mut ()| large::<()>().await)),
+            size(|steps| {
+                let once = steps.once("a", async |_| large::<()>().await);
+                once.or_find(Duration::ZERO, async |_| large().await)
+            }),
+        ];
+        assert!(sizes.iter().all(|&size| size < LARGE), "{sizes:?} bytes");
     }
 }

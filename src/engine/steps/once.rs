@@ -1,6 +1,6 @@
 //! A step that must not be repeated.
 
-use std::{fmt, time::Duration};
+use std::{fmt, future::Pending, pin::Pin, time::Duration};
 
 use futures_util::future::BoxFuture;
 use serde::{Serialize, de::DeserializeOwned};
@@ -21,7 +21,7 @@ type ErrorTest<'a, E> = Box<dyn FnOnce(&E) -> bool + Send + 'a>;
 pub struct OnceStep<'a, F, E> {
     attempt: &'a Attempt,
     name: String,
-    effect: F,
+    effect: Pin<Box<F>>,
     had_no_effect: Option<ErrorTest<'a, E>>,
 }
 
@@ -30,7 +30,7 @@ where
     F: Future<Output = Result<T, E>>,
     T: Serialize + DeserializeOwned,
 {
-    pub(super) fn new(attempt: &'a Attempt, name: String, effect: F) -> Self {
+    pub(super) fn new(attempt: &'a Attempt, name: String, effect: Pin<Box<F>>) -> Self {
         Self { attempt, name, effect, had_no_effect: None }
     }
 
@@ -58,12 +58,12 @@ where
         find: impl AsyncFnOnce(&str) -> Result<Option<T>, E>,
     ) -> Result<T, E> {
         let key = self.attempt.derived_key(&self.name);
-        self.run(Some((quiet_period, async move { find(&key).await }))).await
+        self.run(Some((quiet_period, Box::pin(async move { find(&key).await })))).await
     }
 
     async fn run(
         self,
-        look_up: Option<(Duration, impl Future<Output = Result<Option<T>, E>>)>,
+        look_up: Option<(Duration, Pin<Box<impl Future<Output = Result<Option<T>, E>>>>)>,
     ) -> Result<T, E> {
         let Self { attempt, name, effect, had_no_effect } = self;
         let step = async {
@@ -110,7 +110,7 @@ where
     type IntoFuture = BoxFuture<'a, Result<T, E>>;
 
     fn into_future(self) -> Self::IntoFuture {
-        Box::pin(self.run(None::<(_, std::future::Pending<_>)>))
+        Box::pin(self.run(None::<(_, Pin<Box<Pending<_>>>)>))
     }
 }
 

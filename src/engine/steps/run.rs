@@ -4,7 +4,7 @@ use std::{
     any::type_name,
     cell::Cell,
     future::{pending, poll_fn},
-    pin::pin,
+    pin::Pin,
     time::Duration,
 };
 
@@ -177,7 +177,8 @@ impl<'a> Running<'a> {
     /// Polls the application's closure, while the attempt holds its key.
     ///
     /// The hold sees to that for the handler as a whole, but a handler may have spawned this step.
-    pub(super) async fn poll<T>(&self, future: impl Future<Output = T>) -> T {
+    /// The future is boxed, because each async function that passed it on would keep room for a copy.
+    pub(super) async fn poll<T>(&self, mut future: Pin<Box<impl Future<Output = T>>>) -> T {
         struct Restore(Option<AttemptId>);
         impl Drop for Restore {
             fn drop(&mut self) {
@@ -185,7 +186,6 @@ impl<'a> Running<'a> {
             }
         }
 
-        let mut future = pin!(future);
         poll_fn(|cx| {
             if !self.attempt.is_running() || self.attempt.hold().has_lapsed() {
                 return std::task::Poll::Pending;
