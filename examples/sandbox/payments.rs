@@ -54,7 +54,9 @@ impl Payments {
         attempt.inspect(|attempt| attempt.set_resource_id(&line.id));
         #[cfg(feature = "postgres")]
         if let Some(database) = &self.database {
-            return database.insert(attempt.map_or(Within::Nothing, Within::Attempt), line).await;
+            let within = attempt.map_or(Within::Nothing, Within::Attempt);
+            // Boxed, or each held request would keep room for a database call.
+            return Box::pin(database.insert(within, line)).await;
         }
         Ok(self.ledger.append(line)?)
     }
