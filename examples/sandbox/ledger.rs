@@ -8,7 +8,11 @@ use std::{
     sync::Mutex,
 };
 
+use memchr::memmem;
 use serde::{Deserialize, Serialize};
+
+/// How every line starts. It cannot occur elsewhere, because JSON escapes the quotes in a string.
+const LINE_START: &[u8] = br#"{"id":"#;
 
 #[derive(Serialize)]
 pub(crate) struct Line {
@@ -66,8 +70,11 @@ impl Index {
             if !self.unfinished.ends_with(b"\n") {
                 return Ok(());
             }
+            // A kill can cut a write short. That is no effect, and the next line is appended to it.
+            let start = memmem::rfind(&self.unfinished, LINE_START).unwrap_or(0);
+            let line = &self.unfinished[start..];
             // A line that cannot be read may be the one we look for, so it fails every look-up.
-            let AnyLine { id, tenant, key, r#ref } = serde_json::from_slice(&self.unfinished)?;
+            let AnyLine { id, tenant, key, r#ref } = serde_json::from_slice(line)?;
             self.ids.insert(r#ref.map_or(Label::Payment { tenant, key }, Label::Step), id);
             self.unfinished.clear();
         }

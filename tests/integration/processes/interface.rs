@@ -120,6 +120,25 @@ async fn the_reconciler_needs_no_ledger_flag() {
 }
 
 #[tokio::test]
+async fn a_ledger_line_that_a_kill_cut_short_is_no_effect_and_hides_no_other() {
+    let rig = Rig::new("memory");
+    let server = rig.start("--reconcile").await;
+    let line = r#"{"id":"ch_cut","tenant":"acme","key":"cüt"}"#.as_bytes();
+    for length in 1..=line.len() {
+        rig.append_to_ledger(&line[..length]);
+        assert_eq!(rig.effects().await.len(), length - 1);
+
+        // The key looks like the start of a line.
+        let key = format!(r#"{length}{{"id":"#);
+        let failed = server.send(switched(&key, "status=500")).await;
+        let retry = server.send(keyed(&key)).await;
+        assert_eq!(retry.gist(), "201 replay", "after {length} bytes");
+        assert_eq!(id_in(&retry), id_in(&failed));
+        assert_eq!(rig.ids(&key).await, [id_in(&failed)]);
+    }
+}
+
+#[tokio::test]
 async fn a_signal_drains_a_handler_whose_client_has_gone() {
     for signal in ["TERM", "INT"] {
         let rig = Rig::new(sqlite_url().await);

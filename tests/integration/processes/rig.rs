@@ -2,6 +2,7 @@
 
 use std::{
     fs::{self, File},
+    io::Write,
     ops::Deref,
 };
 
@@ -82,12 +83,22 @@ impl Rig {
         fs::read_to_string(self.directory.path().join("log")).unwrap()
     }
 
+    pub(super) fn append_to_ledger(&self, bytes: &[u8]) {
+        let ledger = File::options().append(true).open(self.directory.path().join("ledger"));
+        ledger.unwrap().write_all(bytes).unwrap();
+    }
+
     pub(super) async fn effects(&self) -> Vec<Effect> {
         if self.is_transactional {
             return self.rows(None).await;
         }
-        let ledger = fs::read_to_string(self.directory.path().join("ledger")).unwrap();
-        ledger.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        let ledger = fs::read(self.directory.path().join("ledger")).unwrap();
+        // A write that a kill cut short is no effect. It ends the file, or starts the next line.
+        String::from_utf8_lossy(&ledger)
+            .split_inclusive('\n')
+            .filter(|line| line.ends_with('\n'))
+            .map(|line| serde_json::from_str(&line[line.rfind(r#"{"id":"#).unwrap()..]).unwrap())
+            .collect()
     }
 
     /// The steps that an order has on this store.
