@@ -2,13 +2,15 @@
 //! tower-http's layers in the right order, a way out for every key, metrics and operator routes.
 //!
 //! ```sh
-//! ADMIN_TOKEN=change-me cargo run --features admin,metrics,postgres --example production -- \
+//! ADMIN_TOKEN=change-me cargo run --features console,metrics,postgres --example production -- \
 //!   --listen 127.0.0.1:3000 --database-url postgres://localhost/shop
 //! curl -i 127.0.0.1:3000/v1/orders -H 'Authorization: Bearer alice' \
 //!   -H 'Idempotency-Key: cart-1' --json '{"item": "kettle"}'
 //! curl 127.0.0.1:3000/admin/records -H 'Authorization: Bearer change-me'
 //! curl 127.0.0.1:3000/admin/metrics -H 'Authorization: Bearer change-me'
 //! ```
+//!
+//! The console is at `/admin/console`. A browser asks for the token, as the password of any name.
 //!
 //! An order that fails, times out or crashes is unknown until the reconciler has looked for its row.
 //! That works for any effect that can be looked up, and with any store: for Redis, give the layer
@@ -17,20 +19,21 @@
 
 #[path = "support/accounts.rs"]
 mod accounts;
+#[path = "support/operators.rs"]
+mod operators;
 mod support;
 
 use std::time::Duration;
 
 use axum::{
     BoxError, Extension, Json, Router,
-    extract::{DefaultBodyLimit, Request, State},
+    extract::{DefaultBodyLimit, State},
     http::{StatusCode, header::AUTHORIZATION},
     middleware::{map_request, map_request_with_state},
     routing::{get, post},
 };
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusHandle};
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
 use tower::ServiceBuilder;
 use tower_http::{
     catch_panic::CatchPanicLayer,
@@ -41,12 +44,15 @@ use tower_http::{
     trace::TraceLayer,
 };
 use tower_idempotency::{
-    Attempt, IdempotencyLayer, PostgresStore, Record, Reply, Resolution, Scope, admin,
-    reconciler_fn,
+    Attempt, Effect, IdempotencyLayer, PostgresStore, Record, Reply, Resolution, Scope, admin,
+    console, reconciler_fn,
     store::sqlx::{self, PgPool},
 };
 
-use crate::accounts::{Account, authenticate};
+use crate::{
+    accounts::{Account, authenticate},
+    operators::operators_only,
+};
 
 /// Stands in for the application's migrations. The lock lets several replicas start at once.
 const SCHEMA: &str = "
@@ -78,8 +84,9 @@ async fn order(
     attempt: Attempt,
     Json(NewOrder { item }): Json<NewOrder>,
 ) -> Result<(StatusCode, Json<Order>), StatusCode> {
-    // Refuse bad input before the work: a 422 frees the key at once.
+    // Refuse bad input before the work, and say so, which frees the key at once.
     if item.contains(char::is_control) {
+        attempt.mark(Effect::Refused);
         return Err(StatusCode::UNPROCESSABLE_ENTITY);
     }
     // The update changes nothing. It makes an earlier attempt's row give its id.
@@ -105,19 +112,6 @@ async fn find_order(pool: PgPool, record: Record) -> Result<Resolution, BoxError
         }
         None => Resolution::NotApplied,
     })
-}
-
-/// The operator routes reach every account's keys, so no account's token opens them.
-async fn operators_only(
-    State(token): State<Option<String>>,
-    request: Request,
-) -> Result<Request, StatusCode> {
-    // Digests are compared, so that the time taken says nothing of the token.
-    let expected = token.map(|token| Sha256::digest(format!("Bearer {token}")));
-    match request.headers().get(AUTHORIZATION) {
-        Some(given) if Some(Sha256::digest(given)) == expected => Ok(request),
-        _ => Err(StatusCode::UNAUTHORIZED),
-    }
 }
 
 /// Collects the metrics for Prometheus. `docs/runbook.md` says which to alert on.
@@ -186,7 +180,9 @@ async fn main() -> Result<(), BoxError> {
         .layer(idempotency.clone())
         // This limit is the extractors', and applies after the layer has read the body under its own.
         .layer(DefaultBodyLimit::max(MAX_BODY_SIZE));
-    let operations = admin::router(idempotency.engine().operator())
+    let operator = idempotency.engine().operator();
+    let operations = admin::router(operator.clone())
+        .nest_service("/console", console::router(operator, |it| it.extensions.get().cloned()))
         .route("/metrics", get(async move || metrics.render()))
         .layer(map_request_with_state(admin_token, operators_only));
     let app = Router::new()

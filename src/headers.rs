@@ -10,3 +10,6 @@ pub const IDEMPOTENT_REPLAYED: HeaderName = HeaderName::from_static("idempotent-
 
 /// Carries a rejection's [`Code`](crate::Code), in every dialect.
 pub const IDEMPOTENCY_ERROR: HeaderName = HeaderName::from_static("idempotency-error");
+
+/// Marks a response that is not the operation's result: an interim response, or a 202.
+pub const IDEMPOTENCY_STATE: HeaderName = HeaderName::from_static("idempotency-state");

@@ -10,13 +10,13 @@
 //! use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
 //!
 //! #[derive(Clone)]
-//! struct Account(u64);
+//! struct User(u64);
 //!
-//! let scope = Scope::extension(|account: &Account| account.0);
+//! let scope = Scope::extension(|user: &User| user.0);
 //! let app: Router = Router::new()
 //!     .route("/charges", post(async || "charged"))
 //!     .layer(IdempotencyLayer::new(MemoryStore::new(), scope));
-//! // Add the layer that authenticates, and inserts `Account`, after this one: that is, outside it.
+//! // Add the layer that authenticates, and inserts `User`, after this one: that is, outside it.
 //! ```
 //!
 //! **A replay skips everything inside the layer**, authenticating extractors and interceptors too.
@@ -52,6 +52,8 @@
 pub mod admin;
 #[cfg(feature = "client")]
 pub mod client;
+#[cfg(feature = "console")]
+pub mod console;
 pub mod decision;
 mod engine;
 pub mod fingerprint;
@@ -60,20 +62,22 @@ mod key;
 pub mod layer;
 #[cfg(doc)]
 pub mod manual;
+mod model;
 mod quota;
 mod rejection;
 mod sealing;
 pub mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
-#[cfg(feature = "postgres")]
-mod transactional;
+mod timing;
 mod validate;
 mod wire;
 
 /// For implementing [`Store`] and [`Reconciler`].
 pub use async_trait::async_trait;
 
+#[cfg(feature = "postgres")]
+pub use self::engine::Transaction;
 #[cfg(feature = "sealing")]
 pub use self::sealing::{InvalidKeyRing, KeyRing};
 #[cfg(feature = "postgres")]
@@ -82,13 +86,12 @@ pub use self::store::PostgresStore;
 pub use self::store::RedisStore;
 #[cfg(feature = "sqlite")]
 pub use self::store::SqliteStore;
-#[cfg(feature = "postgres")]
-pub use self::transactional::Transaction;
 #[doc(inline)]
 pub use self::{
     engine::{
-        Attempt, Doubt, Effect, Engine, NotDrained, NoteError, OnceStep, Reconciler, ReconcilerFn,
-        Record, Reply, Resolution, SharedTransaction, Steps, TransactionUnavailable, job, operator,
+        Attempt, Cancellation, Doubt, Effect, Engine, IntoReply, NotDrained, NoteError, OnceStep,
+        Reconciler, ReconcilerFn, Record, Reply, Resolution, SharedTransaction, SignalError,
+        Signalled, StepNames, Steps, TransactionUnavailable, Unbound, WaitStep, job, operator,
         reconciler_fn,
     },
     key::InvalidName,

@@ -8,6 +8,7 @@ use crate::{
     decision::SOON,
     fingerprint::ContentError,
     key::{InvalidName, Part},
+    model::resolution::Reply,
 };
 
 /// An answer of this crate's own, in place of the handler's.
@@ -32,12 +33,23 @@ struct Inner {
     message: String,
     retry_after: Option<Duration>,
     details: Map<String, Value>,
+    /// What the handler of a waiting operation has its requests told instead.
+    interim: Option<Reply>,
+    /// Whether it is about an operation that is sure to end, so that a 202 may take its place.
+    is_of_accepted: bool,
 }
 
 impl Rejection {
     pub(crate) fn new(code: Code, message: impl Into<String>) -> Self {
         let message = message.into();
-        Self(Box::new(Inner { code, message, retry_after: None, details: Map::new() }))
+        Self(Box::new(Inner {
+            code,
+            message,
+            retry_after: None,
+            details: Map::new(),
+            interim: None,
+            is_of_accepted: false,
+        }))
     }
 
     /// A request that is wrong in itself.
@@ -63,6 +75,24 @@ impl Rejection {
     pub(crate) fn with_detail(mut self, name: &str, value: impl Into<Value>) -> Self {
         self.0.details.insert(name.to_owned(), value.into());
         self
+    }
+
+    pub(crate) fn with_interim(mut self, interim: Option<Reply>) -> Self {
+        self.0.interim = interim;
+        self
+    }
+
+    pub(crate) fn interim(&self) -> Option<&Reply> {
+        self.0.interim.as_ref()
+    }
+
+    pub(crate) fn of_accepted(mut self, is_accepted: bool) -> Self {
+        self.0.is_of_accepted = is_accepted;
+        self
+    }
+
+    pub(crate) fn is_of_accepted(&self) -> bool {
+        self.0.is_of_accepted
     }
 
     /// What kind of rejection this is.
@@ -146,6 +176,12 @@ pub enum Code {
     Misconfigured,
     /// A resumable operation stopped before its end. A retry goes on where it stopped.
     Interrupted,
+    /// The key was used with other credentials, which may or may not be the same caller's.
+    CredentialsChanged,
+    /// The operation has begun, and waits for a signal or a time.
+    Waiting,
+    /// The key has been cancelled. Nothing of its operation stands, and nothing runs under it.
+    Cancelled,
 }
 
 impl Code {
@@ -158,6 +194,7 @@ impl Code {
             Self::ReconcileRequired => "IDEMPOTENCY_RECONCILE_REQUIRED",
             Self::ResponseNotStored => "IDEMPOTENCY_RESPONSE_NOT_STORED",
             Self::FingerprintChanged => "IDEMPOTENCY_FINGERPRINT_CHANGED",
+            Self::CredentialsChanged => "IDEMPOTENCY_CREDENTIALS_CHANGED",
             Self::RolledBack => "IDEMPOTENCY_ROLLED_BACK",
             Self::KeyMissing => "IDEMPOTENCY_KEY_MISSING",
             Self::KeyInvalid => "IDEMPOTENCY_KEY_INVALID",
@@ -171,6 +208,8 @@ impl Code {
             Self::BodyStalled => "IDEMPOTENCY_BODY_STALLED",
             Self::Misconfigured => "IDEMPOTENCY_MISCONFIGURED",
             Self::Interrupted => "IDEMPOTENCY_INTERRUPTED",
+            Self::Waiting => "IDEMPOTENCY_WAITING",
+            Self::Cancelled => "IDEMPOTENCY_CANCELLED",
         }
     }
 }

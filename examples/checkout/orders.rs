@@ -4,7 +4,7 @@ use axum::{Extension, Json, extract::State, http::StatusCode};
 use serde::{Deserialize, Serialize};
 use sqlx::{SqliteConnection, SqlitePool};
 
-use crate::customers::Customer;
+use crate::{bank::Charge, customers::Customer};
 
 pub(crate) const SCHEMA: &str = "CREATE TABLE IF NOT EXISTS orders \
     (id INTEGER PRIMARY KEY, customer TEXT NOT NULL, item TEXT NOT NULL, charge TEXT NOT NULL)";
@@ -21,11 +21,12 @@ pub(crate) async fn insert(
     transaction: &mut SqliteConnection,
     customer: &Customer,
     item: &str,
-    charge: &str,
+    charge: &Charge,
 ) -> sqlx::Result<Order> {
+    let charge = format!("ch_{}", charge.id);
     let insert = sqlx::query("INSERT INTO orders (customer, item, charge) VALUES ($1, $2, $3)");
-    let done = insert.bind(&customer.0).bind(item).bind(charge).execute(transaction).await?;
-    Ok(Order { id: done.last_insert_rowid(), item: item.to_owned(), charge: charge.to_owned() })
+    let done = insert.bind(&customer.0).bind(item).bind(&charge).execute(transaction).await?;
+    Ok(Order { id: done.last_insert_rowid(), item: item.to_owned(), charge })
 }
 
 /// The caller's latest orders.

@@ -1,22 +1,17 @@
-//! Stands in for three services of other people's. They keep their data in a file of their own, so
+//! Stands in for four services of other people's. They keep their data in a file of their own, so
 //! that they remember it when the shop is killed, and they log what they do.
 
-use std::time::Duration;
-
-use axum::BoxError;
 use serde::{Deserialize, Serialize};
 use sqlx::{SqlitePool, sqlite::SqliteConnectOptions};
-use tokio::time::{sleep, timeout};
 use tracing::info;
 
-use crate::{customers::Customer, orders::Order};
-
-const BANK_TIMEOUT: Duration = Duration::from_secs(3);
+use crate::{bank::Bank, customers::Customer, orders::Order};
 
 const SCHEMA: &str = "
     CREATE TABLE IF NOT EXISTS items (name TEXT PRIMARY KEY, price INTEGER, supply INTEGER);
     CREATE TABLE IF NOT EXISTS holds (key TEXT PRIMARY KEY, item TEXT, is_released INTEGER);
-    CREATE TABLE IF NOT EXISTS payments (id INTEGER PRIMARY KEY, reference TEXT, amount INTEGER, is_charged INTEGER);
+    CREATE TABLE IF NOT EXISTS charges (id INTEGER PRIMARY KEY, reference TEXT, amount INTEGER, status TEXT);
+    CREATE TABLE IF NOT EXISTS parcels (key TEXT PRIMARY KEY, item TEXT, address TEXT);
     CREATE TABLE IF NOT EXISTS mails (key TEXT PRIMARY KEY, recipient TEXT, order_id INTEGER);
     INSERT OR IGNORE INTO items VALUES ('tea', 450, 1000), ('teapot', 3900, 1)";
 
@@ -24,6 +19,7 @@ const SCHEMA: &str = "
 pub(crate) struct Services {
     pub(crate) stock: Stock,
     pub(crate) bank: Bank,
+    pub(crate) carrier: Carrier,
     pub(crate) mail: Mail,
 }
 
@@ -32,7 +28,12 @@ impl Services {
         let options = SqliteConnectOptions::new().filename(path).create_if_missing(true);
         let pool = SqlitePool::connect_with(options).await?;
         sqlx::raw_sql(SCHEMA).execute(&pool).await?;
-        Ok(Self { stock: Stock(pool.clone()), bank: Bank(pool.clone()), mail: Mail(pool) })
+        Ok(Self {
+            stock: Stock(pool.clone()),
+            bank: Bank(pool.clone()),
+            carrier: Carrier(pool.clone()),
+            mail: Mail(pool),
+        })
     }
 }
 
@@ -40,7 +41,7 @@ impl Services {
 #[derive(Clone)]
 pub(crate) struct Stock(SqlitePool);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Held {
     key: String,
     pub(crate) price: i64,
@@ -66,51 +67,20 @@ impl Stock {
     }
 }
 
-/// A payment provider without idempotency keys: every call charges.
+/// A carrier that takes idempotency keys. A parcel that has left cannot be called back.
 #[derive(Clone)]
-pub(crate) struct Bank(SqlitePool);
+pub(crate) struct Carrier(SqlitePool);
 
-#[derive(Serialize, Deserialize)]
-pub(crate) enum Payment {
-    /// With the id of the charge.
-    Charged(String),
-    Declined,
-}
-
-impl Payment {
-    fn new((id, is_charged): (i64, bool)) -> Self {
-        if is_charged { Self::Charged(format!("ch_{id}")) } else { Self::Declined }
-    }
-}
-
-impl Bank {
-    /// The card `declined` is declined. The card `slow` is charged, and the answer takes a minute.
-    pub(crate) async fn charge(
-        &self,
-        reference: &str,
-        card: &str,
-        amount: i64,
-    ) -> Result<Payment, BoxError> {
-        let call = async {
-            let is_charged = card != "declined";
-            let insert = sqlx::query("INSERT INTO payments VALUES (NULL, $1, $2, $3)");
-            let done =
-                insert.bind(reference).bind(amount).bind(is_charged).execute(&self.0).await?;
-            info!(reference, amount, is_charged, "bank: charge");
-            if card == "slow" {
-                sleep(Duration::from_mins(1)).await;
-            }
-            Ok(Payment::new((done.last_insert_rowid(), is_charged)))
-        };
-        timeout(BANK_TIMEOUT, call).await.map_err(|_| "the bank did not answer in time")?
-    }
-
-    /// A look-up that fails must be an `Err`, never `None`.
-    pub(crate) async fn find(&self, reference: &str) -> Result<Option<Payment>, BoxError> {
-        let select = sqlx::query_as("SELECT id, is_charged FROM payments WHERE reference = $1");
-        let row = select.bind(reference).fetch_optional(&self.0).await?;
-        info!(reference, is_found = row.is_some(), "bank: find");
-        Ok(row.map(Payment::new))
+impl Carrier {
+    /// Gives `false` for the address `moon`.
+    pub(crate) async fn ship(&self, key: &str, item: &str, address: &str) -> sqlx::Result<bool> {
+        let is_shipped = address != "moon";
+        if is_shipped {
+            let insert = sqlx::query("INSERT OR IGNORE INTO parcels VALUES ($1, $2, $3)");
+            insert.bind(key).bind(item).bind(address).execute(&self.0).await?;
+        }
+        info!(key, item, is_shipped, "carrier: ship");
+        Ok(is_shipped)
     }
 }
 

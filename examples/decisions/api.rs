@@ -9,12 +9,14 @@ use axum::{
 };
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::to_raw_value};
-use tower_idempotency::Attempt;
+use tower_idempotency::{Attempt, Effect};
 
 use crate::{
     journal::Journal,
     policy::{self, Context, Evaluation, Verbatim},
 };
+
+pub(crate) const TENANT: &str = "x-tenant-id";
 
 const MAX_PAGE: u32 = 1000;
 
@@ -105,11 +107,11 @@ pub(crate) async fn list(
     Ok(Json(Page { items: journal.newest(&tenant, limit).await.map_err(internal)? }))
 }
 
-/// The tenant, for the layer's scope and the routes alike, so that the two cannot disagree.
-pub(crate) fn tenant(headers: &HeaderMap) -> Option<String> {
-    let mut values = headers.get_all("x-tenant-id").iter();
+/// The tenant, read as the layer reads its scope.
+fn tenant(headers: &HeaderMap) -> Option<String> {
+    let mut values = headers.get_all(TENANT).iter();
     let (Some(value), None) = (values.next(), values.next()) else { return None };
-    let name = str::from_utf8(value.as_bytes()).ok()?.trim();
+    let name = str::from_utf8(value.as_bytes().trim_ascii()).ok()?;
     (!name.is_empty()).then(|| name.to_owned())
 }
 
@@ -129,16 +131,17 @@ fn new_id(prefix: &str) -> String {
     format!("{prefix}_{:032x}", fastrand::u128(..))
 }
 
-type Failure = (StatusCode, Json<Value>);
+type Failure = (StatusCode, Effect, Json<Value>);
 
-/// The layer takes 400, 413, 415 and 422 as refusals, so the key stays free for a corrected request.
+/// Nothing has happened, so the key stays free for a corrected request.
 fn invalid(status: StatusCode, message: impl Serialize) -> Failure {
-    (status, Json(json!({"error": {"code": "INVALID_REQUEST", "message": message}})))
+    let body = json!({"error": {"code": "INVALID_REQUEST", "message": message}});
+    (status, Effect::Refused, Json(body))
 }
 
 /// After a 500 the effect is unknown, and the retry has the reconciler look.
 fn internal(error: impl Display) -> Failure {
     tracing::error!(%error, "a request failed");
     let body = json!({"error": {"code": "INTERNAL", "message": "Retry with the same key."}});
-    (StatusCode::INTERNAL_SERVER_ERROR, Json(body))
+    (StatusCode::INTERNAL_SERVER_ERROR, Effect::Unknown, Json(body))
 }

@@ -15,7 +15,7 @@ use tower_idempotency::{
 };
 
 use crate::{
-    api::{Recorded, tenant},
+    api::{Recorded, TENANT},
     journal::Journal,
 };
 
@@ -33,7 +33,8 @@ pub(crate) fn layer(
             "/evidence_manifest",
             "/evidence_manifest_digest",
         ])?;
-    Ok(IdempotencyLayer::new(store, Scope::from_fn(|head| tenant(&head.headers)))
+    // This scope also keeps each response to the credentials that first sent its key.
+    Ok(IdempotencyLayer::new(store, Scope::header(TENANT))
         .key_source(KeySource::json_pointer("/options/idempotency_key")?)
         .selection(selection)
         .wait(Duration::from_secs(5))

@@ -26,7 +26,7 @@ use tonic::{
     transport::{Server, server::TcpIncoming},
 };
 use tower_idempotency::{
-    IdempotencyLayer, KeySource, MemoryStore, Scope, fingerprint::Descriptors,
+    Attempt, Effect, IdempotencyLayer, KeySource, MemoryStore, Scope, fingerprint::Descriptors,
 };
 
 #[derive(Default)]
@@ -41,7 +41,8 @@ impl Payments for Bank {
         request: Request<ChargeRequest>,
     ) -> Result<Response<ChargeResponse>, Status> {
         if request.get_ref().amount < 1 {
-            // A refusal: the key stays free for a corrected request.
+            // Nothing has happened, and saying so keeps the key free for a corrected request.
+            request.extensions().get::<Attempt>().inspect(|it| it.mark(Effect::Refused));
             return Err(Status::invalid_argument("the amount must be at least 1"));
         }
         // Stands in for the call to a payment provider.

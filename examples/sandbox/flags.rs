@@ -5,7 +5,7 @@ use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
 use clap::{Parser, ValueEnum};
 use tower_idempotency::{Dialect, IdempotencyLayer, Store};
 
-use crate::{ledger::Ledger, payments};
+use crate::{charges, ledger::Ledger};
 
 /// A payments server on which every verdict can be provoked with curl.
 #[derive(Parser)]
@@ -20,6 +20,9 @@ pub(crate) struct Flags {
     /// Takes the redis:// store for a Sentinel, and uses the primary of this name
     #[arg(long, value_name = "NAME")]
     pub(crate) redis_sentinel: Option<String>,
+    /// Takes the redis:// store for one node of a cluster
+    #[arg(long, conflicts_with = "redis_sentinel")]
+    pub(crate) redis_cluster: bool,
     /// How many Redis replicas must have a claim before its handler runs
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub(crate) redis_replicas: usize,
@@ -65,12 +68,13 @@ pub(crate) struct Flags {
     /// Settles unknown outcomes by looking them up in the ledger
     #[arg(long)]
     pub(crate) reconcile: bool,
-    /// Keeps each order's request, and finishes interrupted orders without their clients
+    /// Finishes orders and payments without their clients, and honours Prefer: respond-async
     #[arg(long)]
     pub(crate) finish: bool,
-    /// Serves orders at /v2/charges too, as after a deploy that made that route resumable
-    #[arg(long)]
-    pub(crate) resumable_v2: bool,
+    /// How long a payment waits for its confirmation, up to 366 days
+    #[arg(long, value_name = "N", default_value_t = 600_000)]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=366 * 86_400_000))]
+    pub(crate) confirm_ms: u64,
     /// Makes the effect a row in the record's own transaction (PostgreSQL only)
     #[arg(long)]
     pub(crate) transactional: bool,
@@ -143,7 +147,7 @@ pub(crate) fn configure<S: Store>(
     }
     if flags.reconcile {
         // The effect is one local write, which cannot land after its process has stopped.
-        layer = layer.reconciler("ledger", Duration::ZERO, payments::reconciler(ledger.clone()));
+        layer = layer.reconciler("ledger", Duration::ZERO, charges::reconciler(ledger.clone()));
     }
     layer.request_id_header("x-request-id").wait(Duration::from_millis(flags.wait_ms)).dialect(
         match flags.dialect {

@@ -1,9 +1,14 @@
 //! A payments server on which every verdict can be provoked with curl. See `docs/sandbox.md`.
 
+mod charges;
+mod confirmations;
 #[cfg(feature = "postgres")]
 mod drivers;
 mod flags;
 mod ledger;
+#[cfg(feature = "admin")]
+#[path = "../support/operators.rs"]
+mod operators;
 mod orders;
 mod pauses;
 mod payments;
@@ -22,6 +27,8 @@ use http::HeaderValue;
 use tower_idempotency::{IdempotencyLayer, KeepRequests, MemoryStore, Scope, Store};
 
 use crate::{
+    charges::Charges,
+    confirmations::Bank,
     flags::{Flags, configure, with_keys},
     ledger::Ledger,
     orders::Orders,
@@ -50,16 +57,20 @@ async fn open_store(flags: &Flags) -> Result<()> {
     if flags.driver.is_some() && !scheme.starts_with("postgres") {
         return Err("--driver needs a postgres:// store".into());
     }
-    if (flags.redis_sentinel.is_some() || flags.redis_replicas > 0) && scheme != "redis" {
-        return Err("--redis-sentinel and --redis-replicas need a redis:// store".into());
+    let needs_redis =
+        flags.redis_cluster || flags.redis_sentinel.is_some() || flags.redis_replicas > 0;
+    if needs_redis && scheme != "redis" {
+        return Err(
+            "--redis-cluster, --redis-sentinel and --redis-replicas need a redis:// store".into()
+        );
     }
-    let payments = Payments::new(Ledger::open(flags.ledger.as_deref(), flags.reconcile)?);
+    let charges = Charges::new(Ledger::open(flags.ledger.as_deref(), flags.reconcile)?);
     match scheme {
-        "memory" => serve(flags, payments, Table::None, layer_on(MemoryStore::new())).await,
+        "memory" => serve(flags, charges, Table::None, layer_on(MemoryStore::new())).await,
         #[cfg(feature = "redis")]
         "redis" => {
             let store = tower_idempotency::RedisStore::connect_with(redis_options(flags)?).await?;
-            serve(flags, payments, Table::None, layer_on(store)).await
+            serve(flags, charges, Table::None, layer_on(store)).await
         }
         #[cfg(feature = "postgres")]
         "postgres" | "postgresql" => {
@@ -68,17 +79,17 @@ async fn open_store(flags: &Flags) -> Result<()> {
             let (layer, table) =
                 (layer_on(database.store.clone()), Table::Postgres(database.clone()));
             if !flags.transactional {
-                return serve(flags, payments, table, layer).await;
+                return serve(flags, charges, table, layer).await;
             }
-            let payments = Payments { database: Some(database), ..payments };
-            serve(flags, payments, table, layer.transactional()).await
+            let charges = Charges { database: Some(database), ..charges };
+            serve(flags, charges, table, layer.transactional()).await
         }
         #[cfg(feature = "sqlite")]
         "sqlite" => {
             let path =
                 flags.store.strip_prefix("sqlite://").ok_or("--store: sqlite:// needs a path")?;
             let store = tower_idempotency::SqliteStore::open(path).await?;
-            serve(flags, payments, Table::beside(&store).await?, layer_on(store)).await
+            serve(flags, charges, Table::beside(&store).await?, layer_on(store)).await
         }
         _ => Err(format!("--store: {scheme:?} is unknown, or its cargo feature is off").into()),
     }
@@ -92,8 +103,11 @@ fn redis_options(flags: &Flags) -> Result<tower_idempotency::store::RedisOptions
         Some(name) => {
             RedisOptions::sentinel(SentinelClient::build(vec![&*flags.store], name, None, Master)?)
         }
+        None if flags.redis_cluster => RedisOptions::cluster([redis::Client::open(&*flags.store)?]),
         None => RedisOptions::new(redis::Client::open(&*flags.store)?),
     };
+    // No money moves here, so a stock `redis-server` will do. The store still logs a warning.
+    let options = options.accept_eviction().accept_loss_on_restart();
     Ok(options.wait_for_replicas(flags.redis_replicas))
 }
 
@@ -103,26 +117,28 @@ fn layer_on<S: Store>(store: S) -> IdempotencyLayer<S> {
 
 async fn serve<S: Store>(
     flags: &Flags,
-    payments: Payments,
+    charges: Charges,
     table: Table,
     layer: IdempotencyLayer<S>,
 ) -> Result<()> {
-    let layer = with_keys(flags, configure(flags, layer, &payments.ledger))?;
+    let layer = with_keys(flags, configure(flags, layer, &charges.ledger))?;
     if flags.reconcile {
         tokio::spawn(layer.engine().sweep(Duration::from_secs(1)));
     }
-    let (ledger, pauses) = (payments.ledger.clone(), payments.pauses.clone());
+    let (ledger, pauses) = (charges.ledger.clone(), charges.pauses.clone());
     let orders = Orders { ledger, pauses, table, has_look_up: flags.reconcile };
-    let mut app = payments
+    let bank = Bank::beside(flags.ledger.as_deref())?;
+    let confirm_within = Duration::from_millis(flags.confirm_ms);
+    let payments = Payments { orders: orders.clone(), bank: bank.clone(), confirm_within };
+    let mut app = charges
         .pauses
         .routes(layer.engine().clone())
-        .route_service("/v1/keys/{key}", layer.key_status())
-        .merge(order_routes(flags, orders, &layer))
-        .nest("/v1", payments.clone().routes(&["/charges", "/refunds"]).layer(layer.clone()));
-    if !flags.resumable_v2 {
-        app = app.nest("/v2", payments.routes(&["/charges"]).layer(layer.clone()));
-    }
-    app = app.layer(map_request(default_tenant));
+        .route_service("/v1/keys/{key}", layer.key_status().cancelling())
+        .route("/v1/confirmations", confirmations::route(bank, layer.engine().clone()))
+        .merge(resumable_routes(flags, orders, payments, &layer))
+        .nest("/v1", charges.clone().routes(&["/charges", "/refunds"]).layer(layer.clone()))
+        .nest("/v2", charges.routes(&["/charges"]).layer(layer.clone()))
+        .layer(map_request(default_tenant));
     if let Some(token) = &flags.admin_token {
         app = app.nest("/admin", admin(&layer, token)?);
     }
@@ -134,20 +150,34 @@ async fn serve<S: Store>(
     Ok(())
 }
 
-/// The resumable routes, whose finisher is spawned here.
-fn order_routes<S: Store>(flags: &Flags, orders: Orders, layer: &IdempotencyLayer<S>) -> Router {
-    let mut routes = Router::new().route("/v1/orders", orders.clone().route());
-    if flags.resumable_v2 {
-        routes = routes.route("/v2/charges", orders.route());
+/// Their finisher is spawned here.
+fn resumable_routes<S: Store>(
+    flags: &Flags,
+    orders: Orders,
+    payments: Payments,
+    layer: &IdempotencyLayer<S>,
+) -> Router {
+    let layer =
+        layer.clone().resumable().takes_steps("POST /v1/orders").takes_steps("POST /v1/payments");
+    // Only an operation whose request is kept can wait.
+    let keeping = layer.clone().keep_requests(KeepRequests::new());
+    let accepting = keeping.clone().respond_async("/v1/keys");
+    let (for_orders, for_payments) =
+        if flags.finish { (accepting.clone(), accepting) } else { (layer, keeping.clone()) };
+    let routes = Router::new()
+        .route("/v1/orders", orders.route().route_layer(for_orders))
+        .route("/v1/payments", payments.route().route_layer(for_payments));
+    if flags.finish {
+        let resent = routes.clone().layer(map_request(without_switches));
+        tokio::spawn(keeping.finisher(resent, Duration::from_secs(1)));
     }
-    let layer = layer.clone().resumable();
-    if !flags.finish {
-        return routes.route_layer(layer);
-    }
-    let layer = layer.keep_requests(KeepRequests::new());
-    let routes = routes.route_layer(layer.clone());
-    tokio::spawn(layer.finisher(routes.clone(), Duration::from_secs(1)));
     routes
+}
+
+/// A kept request has all its headers, and its switches would fail or hold every try of the finisher.
+async fn without_switches(mut request: Request) -> Request {
+    request.headers_mut().remove("x-sandbox");
+    request
 }
 
 async fn default_tenant(mut request: Request) -> Request {
@@ -157,25 +187,16 @@ async fn default_tenant(mut request: Request) -> Request {
 
 #[cfg(feature = "admin")]
 fn admin<S: Store>(layer: &IdempotencyLayer<S>, token: &str) -> Result<Router> {
-    use sha2::{Digest, Sha256};
-    // Digests are compared, so that the time taken says nothing of the token.
-    let expected = Sha256::digest(token);
-    let authenticate = move |mut request: Request| async move {
-        let credentials = request.headers().get("authorization").and_then(|v| v.to_str().ok());
-        match credentials.and_then(|credentials| credentials.split_once(' ')) {
-            Some((scheme, token))
-                if scheme.eq_ignore_ascii_case("bearer")
-                    && Sha256::digest(token.trim()) == expected =>
-            {
-                request
-                    .extensions_mut()
-                    .insert(tower_idempotency::admin::Actor::new("admin-token"));
-                Ok(request)
-            }
-            _ => Err(http::StatusCode::UNAUTHORIZED),
-        }
-    };
-    Ok(tower_idempotency::admin::router(layer.engine().operator()).layer(map_request(authenticate)))
+    use axum::middleware::map_request_with_state;
+    let routes = tower_idempotency::admin::router(layer.engine().operator());
+    #[cfg(feature = "console")]
+    let routes = routes.nest_service(
+        "/console",
+        tower_idempotency::console::router(layer.engine().operator(), |it| {
+            it.extensions.get().cloned()
+        }),
+    );
+    Ok(routes.layer(map_request_with_state(Some(token.to_owned()), operators::operators_only)))
 }
 
 #[cfg(not(feature = "admin"))]

@@ -5,26 +5,30 @@ use std::{sync::Arc, time::Duration};
 use axum::{
     Extension, Json,
     extract::State,
+    response::{IntoResponse, Response},
     routing::{MethodRouter, post},
 };
 use http::{HeaderMap, StatusCode};
-use serde_json::{Value, json};
+use serde_json::json;
 use tower_idempotency::{Attempt, Steps};
 
 use crate::{
     Result,
+    charges::{failure, refusal},
     ledger::{Ledger, Line, StepLine},
     pauses::Pauses,
     step_switches::{Action, Side, StepSwitches},
     table::Table,
 };
 
+const STEPS: [&str; 4] = ["reserve", "charge", "order", "receipt"];
+
 #[derive(Clone)]
 pub(crate) struct Orders {
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) pauses: Pauses,
     pub(crate) table: Table,
-    /// Whether a charge that is in doubt is looked up in the ledger.
+    /// Whether a `once` step that is in doubt is looked up in the ledger.
     pub(crate) has_look_up: bool,
 }
 
@@ -38,39 +42,51 @@ async fn take_order(
     State(orders): State<Orders>,
     Extension(attempt): Extension<Attempt>,
     headers: HeaderMap,
-) -> (StatusCode, Json<Value>) {
-    let failure = |status, cause: String| (status, Json(json!({"error": {"message": cause}})));
-    let switches = match StepSwitches::parse(&headers) {
-        Ok(switches) => switches,
-        Err(cause) => return failure(StatusCode::BAD_REQUEST, cause),
-    };
-    match (Order { orders, steps: attempt.steps(), switches }).run().await {
-        Ok(id) => (StatusCode::CREATED, Json(json!({"id": id}))),
-        Err(error) => failure(StatusCode::INTERNAL_SERVER_ERROR, error.to_string()),
+) -> Response {
+    match StepSwitches::parse(&headers, &STEPS) {
+        Ok(switches) => answer(Order { orders, steps: attempt.steps(), switches }.run().await),
+        Err(cause) => refusal(StatusCode::BAD_REQUEST, &cause),
     }
 }
 
-/// One attempt at an order.
+/// The response that names a charge, or a step's error.
+pub(crate) fn answer(charge: Result<String>) -> Response {
+    match charge {
+        Ok(id) => (StatusCode::CREATED, Json(json!({"id": id}))).into_response(),
+        Err(error) => failure(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string()),
+    }
+}
+
+/// One attempt at an order, or at a payment.
+#[derive(Clone)]
 pub(crate) struct Order {
-    orders: Orders,
+    pub(crate) orders: Orders,
     pub(crate) steps: Steps,
-    switches: StepSwitches,
+    pub(crate) switches: StepSwitches,
 }
 
 impl Order {
     /// Gives the id of the charge.
     async fn run(&self) -> Result<String> {
-        let Self { orders: Orders { ledger, table, has_look_up, .. }, steps, .. } = self;
-        steps.repeatable("reserve", async |key| self.call("reserve", "rs", key).await).await?;
-        let charge = steps.once("charge", async |key| self.call("charge", "ch", key).await);
-        let id = match has_look_up {
-            // The effect is one local write, which cannot land after its attempt has stopped.
-            true => charge.or_find(Duration::ZERO, async |key| Ok(ledger.find_step(key)?)).await?,
-            false => charge.await?,
-        };
-        table.write(self, &self.line("or")?).await?;
-        steps.repeatable("receipt", async |key| self.call("receipt", "rc", key).await).await?;
+        self.repeatable("reserve", "rs").await?;
+        let id = self.once("charge", "ch").await?;
+        self.orders.table.write(self, &self.line("or")?).await?;
+        self.repeatable("receipt", "rc").await?;
         Ok(id)
+    }
+
+    pub(crate) async fn repeatable(&self, step: &str, prefix: &str) -> Result<String> {
+        self.steps.repeatable(step, async |key| self.call(step, prefix, key).await).await
+    }
+
+    pub(crate) async fn once(&self, step: &str, prefix: &str) -> Result<String> {
+        let Orders { ledger, has_look_up, .. } = &self.orders;
+        let once = self.steps.once(step, async |key| self.call(step, prefix, key).await);
+        match has_look_up {
+            // The effect is one local write, which cannot land after its attempt has stopped.
+            true => once.or_find(Duration::ZERO, async |key| Ok(ledger.find_step(key)?)).await,
+            false => once.await,
+        }
     }
 
     /// Appends a step's line, and gives its id.

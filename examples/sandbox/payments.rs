@@ -1,157 +1,74 @@
-//! The payment handler, and the reconciler that finds its effects.
+//! The payment handler, which waits for a confirmation and can be undone.
 
-use std::{pin::pin, sync::Arc};
+use std::time::Duration;
 
 use axum::{
-    Extension, Router,
-    body::Body,
-    extract::{OriginalUri, State},
-    response::{IntoResponse, Response},
-    routing::post,
+    Extension,
+    extract::State,
+    response::Response,
+    routing::{MethodRouter, post},
 };
-use http::{HeaderMap, StatusCode, header};
-use http_body_util::BodyExt;
+use http::{HeaderMap, StatusCode};
 use serde_json::json;
-use tower_idempotency::{Attempt, Effect, Reconciler, Record, Reply, Resolution, reconciler_fn};
+use tower_idempotency::{Attempt, Reply};
 
-#[cfg(feature = "postgres")]
-use crate::drivers::{Database, Within};
 use crate::{
-    Result, TENANT,
-    ledger::{Ledger, Line},
-    pauses::Pauses,
-    streams,
-    switches::Switches,
+    Result,
+    charges::refusal,
+    confirmations::{Bank, WAIT},
+    orders::{Order, Orders, answer},
+    step_switches::StepSwitches,
 };
+
+const STEPS: [&str; 5] = ["reserve", "charge", "ship", "refund", "release"];
 
 #[derive(Clone)]
 pub(crate) struct Payments {
-    pub(crate) ledger: Arc<Ledger>,
-    pub(crate) pauses: Pauses,
-    /// Set in transactional mode, where the effect is a row instead of a line.
-    #[cfg(feature = "postgres")]
-    pub(crate) database: Option<Database>,
+    pub(crate) orders: Orders,
+    pub(crate) bank: Bank,
+    pub(crate) confirm_within: Duration,
 }
 
 impl Payments {
-    pub(crate) fn new(ledger: Ledger) -> Self {
-        Self {
-            ledger: Arc::new(ledger),
-            pauses: Pauses::default(),
-            #[cfg(feature = "postgres")]
-            database: None,
-        }
+    pub(crate) fn route(self) -> MethodRouter {
+        post(pay).with_state(self)
     }
 
-    pub(crate) fn routes(self, paths: &[&str]) -> Router {
-        paths
-            .iter()
-            .fold(Router::new(), |router, path| router.route(path, post(pay)))
-            .with_state(self)
-    }
+    /// Gives the id of the charge.
+    async fn run(&self, order: Order) -> Result<String> {
+        let (steps, attempt) = (&order.steps, order.steps.attempt());
+        order.repeatable("reserve", "rs").await?;
+        let undo = order.clone();
+        steps.on_undo("reserve", async move |_| undo.repeatable("release", "rl").await);
+        let id = order.once("charge", "ch").await?;
+        let undo = order.clone();
+        steps.on_undo("charge", async move |_| undo.once("refund", "re").await);
 
-    async fn perform(&self, attempt: Option<&Attempt>, line: &Line) -> Result<()> {
-        attempt.inspect(|attempt| attempt.set_resource_id(&line.id));
-        #[cfg(feature = "postgres")]
-        if let Some(database) = &self.database {
-            let within = attempt.map_or(Within::Nothing, Within::Attempt);
-            // Boxed, or each held request would keep room for a database call.
-            return Box::pin(database.insert(within, line)).await;
+        let every = (self.confirm_within / 10).max(Duration::from_secs(1));
+        let confirmed = steps
+            .wait(WAIT, attempt.key(), self.confirm_within)
+            .or_find(every, async || self.bank.find(attempt.scope(), attempt.key()))
+            .await?;
+        if confirmed != Some(true) {
+            let message = confirmed.map_or("it was not confirmed in time", |_| "it was declined");
+            let body = json!({"error": {"message": message}});
+            let declined = Reply::json(StatusCode::PAYMENT_REQUIRED, &body)?;
+            return steps.undo(declined).await;
         }
-        Ok(self.ledger.append(line)?)
+        order.once("ship", "sh").await?;
+        Ok(id)
     }
 }
 
 async fn pay(
     State(payments): State<Payments>,
-    OriginalUri(uri): OriginalUri,
-    attempt: Option<Extension<Attempt>>,
+    Extension(attempt): Extension<Attempt>,
     headers: HeaderMap,
-    body: Body,
 ) -> Response {
-    let switches = match Switches::parse(&headers) {
+    let switches = match StepSwitches::parse(&headers, &STEPS) {
         Ok(switches) => switches,
-        Err(cause) => return failure(StatusCode::BAD_REQUEST, &cause),
+        Err(cause) => return refusal(StatusCode::BAD_REQUEST, &cause),
     };
-    let mut body = pin!(body);
-    while let Some(frame) = body.frame().await {
-        if frame.is_err() {
-            return failure(StatusCode::BAD_REQUEST, "the body was cut off");
-        }
-    }
-    payments.pauses.take(switches.before).await;
-    if let Some(status) = switches.refuse {
-        return failure(status, "refused, as asked");
-    }
-    if switches.no_effect {
-        return (
-            Extension(Effect::None),
-            failure(StatusCode::SERVICE_UNAVAILABLE, "nothing was done"),
-        )
-            .into_response();
-    }
-
-    let line = Line {
-        id: format!("ch_{:032x}", u128::from_ne_bytes(random_bytes())),
-        tenant: String::from_utf8_lossy(headers[TENANT].as_bytes()).into_owned(),
-        key: attempt.as_ref().map(|attempt| attempt.key().to_owned()),
-    };
-    if let Err(error) = payments.perform(attempt.as_deref(), &line).await {
-        return failure(StatusCode::INTERNAL_SERVER_ERROR, &error.to_string());
-    }
-
-    payments.pauses.take(switches.after).await;
-    assert!(!switches.panic, "panicking, as asked");
-    let mut response = created(uri.path(), &line.id);
-    if let Some(status) = switches.status {
-        *response.status_mut() = status;
-    }
-    match (switches.items, switches.bytes) {
-        (Some(items), size) => items.in_place_of(response, line.id, size),
-        (None, Some(size)) => streams::resized(response, size),
-        (None, None) => response.map(Body::from),
-    }
-}
-
-fn random_bytes() -> [u8; 16] {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).expect("the operating system gives random numbers");
-    bytes
-}
-
-fn created(path: &str, id: &str) -> http::Response<Vec<u8>> {
-    http::Response::builder()
-        .status(StatusCode::CREATED)
-        .header(header::CONTENT_TYPE, "application/json")
-        .header(header::LOCATION, format!("{path}/{id}"))
-        .header(header::LINK, format!("<{path}/{id}>; rel=\"self\""))
-        .header(header::LINK, format!("<{path}>; rel=\"collection\""))
-        .header(header::SET_COOKIE, format!("session={}; HttpOnly", hex::encode(random_bytes())))
-        .body(json!({"id": id, "object": "charge"}).to_string().into_bytes())
-        .expect("the path is a route's, and the id is ours")
-}
-
-fn failure(status: StatusCode, message: &str) -> Response {
-    (status, axum::Json(json!({"error": {"message": message}}))).into_response()
-}
-
-/// Answers for the payment routes alone, whose effect happened if, and only if, the ledger has its line.
-pub(crate) fn reconciler(ledger: Arc<Ledger>) -> impl Reconciler {
-    let look_up = reconciler_fn(async move |record: Record| -> Result<Resolution> {
-        Ok(match ledger.find(record.scope(), record.key())? {
-            Some(id) => {
-                Resolution::Applied(Reply::http(created(record.path(), &id)).resource_id(id))
-            }
-            None => Resolution::NotApplied,
-        })
-    });
-    if cfg!(feature = "axum") {
-        look_up
-            .endpoint("POST /v1/charges")
-            .endpoint("POST /v1/refunds")
-            .endpoint("POST /v2/charges")
-    } else {
-        // The layer then sees a path without the prefix that it is nested under.
-        look_up.endpoint("POST /charges").endpoint("POST /refunds")
-    }
+    let order = Order { orders: payments.orders.clone(), steps: attempt.steps(), switches };
+    answer(payments.run(order).await)
 }

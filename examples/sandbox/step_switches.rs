@@ -1,12 +1,10 @@
-//! The `X-Sandbox` header of an order, which tells its steps how to misbehave.
+//! The `X-Sandbox` header of an order or a payment, which tells its steps how to misbehave.
 
 use std::collections::HashMap;
 
 use http::HeaderMap;
 
 use crate::pauses::Pause;
-
-const STEPS: [&str; 4] = ["reserve", "charge", "order", "receipt"];
 
 /// A side of a step's effect.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -21,15 +19,17 @@ pub(crate) enum Action {
     Fail,
 }
 
+#[derive(Clone)]
 pub(crate) struct StepSwitches(HashMap<(Side, &'static str), Action>);
 
 impl StepSwitches {
-    pub(crate) fn parse(headers: &HeaderMap) -> Result<Self, String> {
+    pub(crate) fn parse(headers: &HeaderMap, steps: &[&'static str]) -> Result<Self, String> {
         let lines = headers.get_all("x-sandbox").iter().map(|line| line.as_bytes());
         let text = String::from_utf8_lossy(&lines.collect::<Vec<_>>().join(&b',')).to_lowercase();
         let switches = text.split(',').map(str::trim).filter(|switch| !switch.is_empty());
-        let invalid = |switch| format!("X-Sandbox: {switch:?} is not a valid switch for an order");
-        let parsed = switches.map(|switch| parse_one(switch).ok_or_else(|| invalid(switch)));
+        let invalid =
+            |switch| format!("X-Sandbox: {switch:?} is not a valid switch for the steps {steps:?}");
+        let parsed = switches.map(|switch| parse_one(switch, steps).ok_or_else(|| invalid(switch)));
         parsed.collect::<Result<_, _>>().map(Self)
     }
 
@@ -38,7 +38,7 @@ impl StepSwitches {
     }
 }
 
-fn parse_one(switch: &str) -> Option<((Side, &'static str), Action)> {
+fn parse_one(switch: &str, steps: &[&'static str]) -> Option<((Side, &'static str), Action)> {
     let (point, action) = switch.split_once('=')?;
     let (side, step) = point.split_once(':')?;
     let side = match side.trim() {
@@ -50,5 +50,5 @@ fn parse_one(switch: &str) -> Option<((Side, &'static str), Action)> {
         "fail" => Action::Fail,
         pause => Action::Pause(Pause::parse(pause)?),
     };
-    Some(((side, STEPS.into_iter().find(|&known| known == step.trim())?), action))
+    Some(((side, steps.iter().copied().find(|&known| known == step.trim())?), action))
 }

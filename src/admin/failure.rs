@@ -10,19 +10,34 @@ use serde_json::json;
 
 use crate::operator::OperatorError;
 
-pub(super) struct Failure {
-    status: StatusCode,
+pub(crate) struct Failure {
+    pub(crate) status: StatusCode,
     code: &'static str,
-    message: String,
+    pub(crate) message: String,
 }
 
 impl Failure {
-    pub(super) fn invalid(cause: impl ToString) -> Self {
+    pub(crate) fn forbidden(code: &'static str, message: &str) -> Self {
+        Self { status: StatusCode::FORBIDDEN, code, message: message.into() }
+    }
+
+    #[cfg(feature = "console")]
+    pub(crate) fn conflict(cause: impl ToString) -> Self {
+        Self { status: StatusCode::CONFLICT, code: "RECORD_CHANGED", message: cause.to_string() }
+    }
+
+    pub(crate) fn invalid(cause: impl ToString) -> Self {
         Self {
             status: StatusCode::BAD_REQUEST,
             code: "INVALID_REQUEST",
             message: cause.to_string(),
         }
+    }
+
+    pub(super) fn too_late() -> Self {
+        let message =
+            "the operation has ended or will go on, or nobody knows what it did".to_owned();
+        Self { status: StatusCode::CONFLICT, code: "TOO_LATE", message }
     }
 }
 
@@ -40,6 +55,7 @@ impl From<OperatorError> for Failure {
             NotFound => (StatusCode::NOT_FOUND, "NOT_FOUND"),
             Changed => (StatusCode::CONFLICT, "RECORD_CHANGED"),
             NotUnconfirmed => (StatusCode::CONFLICT, "NOT_UNCONFIRMED"),
+            NothingToResume => (StatusCode::CONFLICT, "NOTHING_TO_RESUME"),
             NotSettled => (StatusCode::CONFLICT, "NOT_SETTLED"),
             NoSuchStep(_) => (StatusCode::NOT_FOUND, "NO_SUCH_STEP"),
             StepApplied(_) => (StatusCode::CONFLICT, "STEP_APPLIED"),

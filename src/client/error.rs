@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-pub(super) use crate::BoxError;
+use crate::BoxError;
 
 /// A call that got no response. Its source is the cause, such as the inner service's error.
 ///

@@ -2,10 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
+use http::HeaderName;
 use tower::retry::budget::TpsBudget;
 use tower_layer::Layer;
 
-use super::{Retry, config::Config};
+use super::Retry;
 use crate::{
     headers::IDEMPOTENCY_KEY,
     validate::{header_name, nonzero},
@@ -32,6 +33,20 @@ const MAX_BUDGET_TERM: u32 = 1_000_000;
 #[must_use]
 pub struct RetryLayer(pub(super) Arc<Config>);
 
+/// The settings that a layer shares with its services.
+#[derive(Clone, Debug)]
+pub(super) struct Config {
+    pub(super) key_header: HeaderName,
+    pub(super) requires_key: bool,
+    pub(super) max_attempts: u32,
+    pub(super) attempt_timeout: Option<Duration>,
+    pub(super) first_backoff: Duration,
+    pub(super) max_backoff: Duration,
+    pub(super) max_retry_after: Duration,
+    pub(super) budget: Arc<TpsBudget>,
+    pub(super) follows_for: Option<Duration>,
+}
+
 impl RetryLayer {
     /// A layer with the default settings, and a budget of its own.
     pub fn new() -> Self {
@@ -44,6 +59,7 @@ impl RetryLayer {
             max_backoff: Duration::from_secs(10),
             max_retry_after: Duration::from_secs(60),
             budget: budget(10, 5),
+            follows_for: None,
         }))
     }
 
@@ -89,6 +105,16 @@ impl RetryLayer {
     pub fn max_retry_after(self, wait: Duration) -> Self {
         let wait = nonzero(wait, "longest Retry-After");
         self.configure(|config| config.max_retry_after = wait)
+    }
+
+    /// Follows an operation that is under way to its end, for at most `limit`. By default its 202 is returned.
+    ///
+    /// The request is sent again while it gets an [unfinished](super::Receipt::is_unfinished) 202, `WAITING`
+    /// or `IN_FLIGHT`. These count against neither `max_attempts` nor the budget.
+    #[track_caller]
+    pub fn follow(self, limit: Duration) -> Self {
+        let limit = nonzero(limit, "time to follow an operation");
+        self.configure(|config| config.follows_for = Some(limit))
     }
 
     /// Keeps retries from multiplying the load on a failing server. Over any 10 s it allows

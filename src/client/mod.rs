@@ -27,20 +27,18 @@
 //!
 //! # What is retried
 //!
-//! Network errors, timeouts, 429, 5xx, a key in flight and a stalled upload. Never another 4xx, a
-//! reused key, a replay, or one of this crate's 500s without `Retry-After`. The
+//! Network errors, timeouts, 429, 5xx, a key in flight or waiting, and a stalled upload. Never another 4xx, a
+//! reused or cancelled key, a replay, or one of this crate's 500s without `Retry-After`. The
 //! [guide](crate::manual::client) has the whole table.
 //!
 //! When the retries run out, the caller gets the last attempt's response or error.
 //!
 //! An attempt ends when the inner service answers, which hyper does at the response's head. To have
-//! a body that is cut off retried too, read it inside this layer.
+//! a body that is cut off retried too, read it inside this layer, as the middleware for reqwest does.
 
-mod advice;
-mod config;
 mod error;
-mod future;
 mod layer;
+mod look_up;
 mod operation;
 mod policy;
 #[cfg(feature = "reqwest-0-13")]
@@ -49,8 +47,8 @@ mod service;
 
 pub use self::{
     error::{Error, ErrorKind},
-    future::ResponseFuture,
     layer::RetryLayer,
+    look_up::{LookUp, LookUpError},
     operation::Receipt,
-    service::Retry,
+    service::{ResponseFuture, Retry},
 };

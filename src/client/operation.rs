@@ -9,8 +9,11 @@ use http::{HeaderMap, HeaderValue, Method, header::GetAll};
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::{Error, ErrorKind, advice, config::Config, error::BoxError};
-use crate::key::{InvalidName, Part, Problem, key_from_header};
+use super::{Error, ErrorKind, layer::Config, policy};
+use crate::{
+    BoxError,
+    key::{InvalidName, Part, Problem, key_from_header},
+};
 
 /// How a response was obtained. It is in the extensions of every response that comes through a
 /// [`RetryLayer`](super::RetryLayer).
@@ -37,6 +40,8 @@ pub struct Receipt {
     key: Option<String>,
     attempts: u32,
     is_replay: bool,
+    is_unfinished: bool,
+    pub(super) is_redirected: bool,
 }
 
 impl Receipt {
@@ -51,9 +56,23 @@ impl Receipt {
         self.attempts
     }
 
-    /// Whether the server answered from its record, because the operation had already run.
+    /// Whether this response is from the server's record, because the operation had already run.
     pub fn is_replay(&self) -> bool {
         self.is_replay
+    }
+
+    /// Whether the operation is still under way, so that this is **not its result, even with a 2xx status**: an
+    /// interim response, the layer's 202, `WAITING` or `IN_FLIGHT`. Send the request again with the same key.
+    pub fn is_unfinished(&self) -> bool {
+        self.is_unfinished
+    }
+
+    /// Whether reqwest has followed a redirect to another URL, so that this is another request's response.
+    ///
+    /// The operation may then have had its effect whatever the status is. reqwest does not show the
+    /// redirect itself, so nothing says whether that was a replay.
+    pub fn is_redirected(&self) -> bool {
+        self.is_redirected
     }
 }
 
@@ -108,8 +127,14 @@ impl Operation {
     }
 
     pub(super) fn receipt(&self, response: &HeaderMap) -> Receipt {
-        let is_replay = advice::is_replay(response);
-        Receipt { key: self.key.clone(), attempts: self.attempts(), is_replay }
+        let is_replay = policy::is_replay(response);
+        Receipt {
+            key: self.key.clone(),
+            attempts: self.attempts(),
+            is_replay,
+            is_unfinished: policy::is_unfinished(response),
+            is_redirected: false,
+        }
     }
 
     pub(super) fn error(&self, kind: ErrorKind, source: Option<BoxError>) -> Error {

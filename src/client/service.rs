@@ -1,8 +1,10 @@
 //! The service that retries, and the one inside it that makes each attempt.
 
 use std::{
+    fmt,
     future::ready,
     mem,
+    pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
@@ -11,10 +13,8 @@ use futures_util::future::BoxFuture;
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::{
-    Error, ErrorKind, ResponseFuture, config::Config, error::BoxError, operation::Operation,
-    policy::Policy,
-};
+use super::{Error, ErrorKind, layer::Config, operation::Operation, policy::Policy};
+use crate::BoxError;
 
 /// A client that retries with one key. See [`RetryLayer`](super::RetryLayer).
 ///
@@ -93,5 +93,36 @@ where
             response.extensions_mut().insert(receipt);
             Ok(response)
         })
+    }
+}
+
+/// The response future of [`Retry`]. Dropping it stops the retries.
+#[must_use = "futures do nothing unless they are polled"]
+pub struct ResponseFuture<B> {
+    /// `None` if the request was refused.
+    operation: Option<Arc<Operation>>,
+    /// Boxed, which keeps tower's types out of the API.
+    attempts: BoxFuture<'static, Result<Response<B>, Error>>,
+}
+
+impl<B> ResponseFuture<B> {
+    /// The key that every attempt has. Save a generated one before you await this future under a
+    /// timeout of your own: a future that is dropped gives no [`Error`] to read it from.
+    pub fn key(&self) -> Option<&str> {
+        self.operation.as_ref()?.key()
+    }
+}
+
+impl<B> Future for ResponseFuture<B> {
+    type Output = Result<Response<B>, Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.attempts.as_mut().poll(cx)
+    }
+}
+
+impl<B> fmt::Debug for ResponseFuture<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").field("key", &self.key()).finish_non_exhaustive()
     }
 }

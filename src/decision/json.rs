@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer};
 use serde_json::{json, value::RawValue};
 
-use super::{CONTRACT_VERSION, Evidence, decide};
+use super::rules::{CONTRACT_VERSION, Evidence, decide};
 use crate::{
     fingerprint::{Content, ContentError, Fingerprint, Fingerprinter},
     key::{InvalidName, Part},
@@ -99,6 +99,7 @@ struct Record<'a> {
     lease_left_ms: Option<u64>,
     failures: Option<u32>,
     since_failure_ms: Option<u64>,
+    retry_after_ms: Option<u64>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -109,6 +110,8 @@ enum State {
     Unconfirmed,
     Failed,
     Interrupted,
+    Waiting,
+    Cancelled,
 }
 
 #[derive(Deserialize)]
@@ -137,10 +140,13 @@ fn parse(text: &str) -> Result<(u32, Evidence), Cause> {
     }
     let input: Input<'_> = serde_json::from_str(text)?;
     let version = input.contract_version;
-    let is_interrupted =
-        input.record.as_ref().is_some_and(|it| matches!(it.state, State::Interrupted));
-    if version == 1 && (input.resumable.is_some() || is_interrupted) {
-        return Err(Cause::Shape("resumable and the state interrupted need contractVersion 2"));
+    let state = input.record.as_ref().map(|record| record.state);
+    let is_later_state =
+        matches!(state, Some(State::Interrupted | State::Waiting | State::Cancelled));
+    if version == 1 && (input.resumable.is_some() || is_later_state) {
+        return Err(Cause::Shape(
+            "resumable and the states interrupted, waiting and cancelled need contractVersion 2",
+        ));
     }
     let submitted = fingerprint(input.endpoint.as_deref(), input.body, input.request_hash)?;
     let Some(key) = input.key else {
@@ -162,15 +168,22 @@ fn parse(text: &str) -> Result<(u32, Evidence), Cause> {
 }
 
 fn with_record(evidence: Evidence, record: &Record<'_>) -> Result<Evidence, Cause> {
-    let recorded = fingerprint(record.endpoint.as_deref(), record.body, record.request_hash)?;
+    // A void key has no content.
+    let recorded = || fingerprint(record.endpoint.as_deref(), record.body, record.request_hash);
     let evidence = evidence.settings_changed(record.settings_changed);
     Ok(match record.state {
-        State::Committed => evidence.committed(recorded),
-        State::Unconfirmed => evidence.unconfirmed(recorded),
+        State::Committed => evidence.committed(recorded()?),
+        State::Cancelled => evidence.cancelled(),
+        State::Waiting => {
+            let missing = Cause::Shape("a waiting record needs retryAfterMs");
+            evidence
+                .waiting(recorded()?, Duration::from_millis(record.retry_after_ms.ok_or(missing)?))
+        }
+        State::Unconfirmed => evidence.unconfirmed(recorded()?),
         State::InFlight => {
             let missing = Cause::Shape("an in_flight record needs leaseLeftMs");
             evidence
-                .in_flight(recorded, Duration::from_millis(record.lease_left_ms.ok_or(missing)?))
+                .in_flight(recorded()?, Duration::from_millis(record.lease_left_ms.ok_or(missing)?))
         }
         state @ (State::Failed | State::Interrupted) => {
             let missing =
@@ -178,7 +191,7 @@ fn with_record(evidence: Evidence, record: &Record<'_>) -> Result<Evidence, Caus
             let (failures, since) = record.failures.zip(record.since_failure_ms).ok_or(missing)?;
             let add =
                 if let State::Failed = state { Evidence::failed } else { Evidence::interrupted };
-            add(evidence, recorded, failures, Duration::from_millis(since))
+            add(evidence, recorded()?, failures, Duration::from_millis(since))
         }
     })
 }

@@ -3,32 +3,36 @@
 //! All of this runs in the caller's own future and may be dropped at any point. Only a claim, and
 //! what follows it, is detached.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{mem, time::Duration};
 
 use bytes::Bytes;
 use tokio::time::Instant;
 use tracing::Span;
 
 use super::{
+    Engine,
     attempt::{Attempt, Origin},
-    buffers::Buffer,
-    conflict,
-    context::Context,
-    execution::Execution,
-    first_calls::{Leader, Role},
-    hold::Hold,
-    operations::Permit,
-    reconciling,
-    record::{Phase, Record, Request, Resumable},
-    records::Reading,
-    rejections, telemetry,
-    work::{Answer, Work},
+    audit::Event,
+    execution::{Execution, Reported, Work},
+    limits::{Buffer, Permit},
+    recovery::reconciler,
+    single_flight::{Leader, Role},
+    telemetry,
 };
 use crate::{
     decision::{Decision, Evidence, Reason, SOON, Verdict, decide},
     fingerprint::Fingerprinter,
+    model::{
+        data::{Data, Phase, Resumable},
+        end::Outcome,
+        record::{Reading, Record},
+        rejections,
+        request::Request,
+        resolution::{Actor, Reply},
+    },
     rejection::Rejection,
-    store::{RecordId, Version},
+    store::{RecordId, Version, Written},
+    timing::unix_millis,
 };
 
 /// A request that loses this many races for one key in a row is braked.
@@ -51,14 +55,16 @@ pub(crate) struct Operation<'a> {
 
 pub(crate) enum Admitted<T> {
     Ran(T),
+    /// The attempt has undone its operation, and this is the encoded reply that its handler gave.
+    Undone(Bytes),
     /// An earlier attempt's record, and its encoded reply.
     Replay(Box<Record>, Bytes),
 }
 
 /// Reads the record where that is nearly free, which spares an identical retry its fingerprint.
-pub(super) async fn first_reading(context: &Context, id: &RecordId) -> Result<Reading, Rejection> {
-    if context.records.reads_are_cheap() {
-        context.records.read(id).await
+pub(super) async fn first_reading(engine: &Engine, id: &RecordId) -> Result<Reading, Rejection> {
+    if engine.records().reads_are_cheap() {
+        engine.records().read(id).await
     } else {
         Ok(Reading::NotRead)
     }
@@ -68,14 +74,21 @@ pub(super) async fn first_reading(context: &Context, id: &RecordId) -> Result<Re
 ///
 /// Each turn of the loop decides on the latest reading, and either ends or gets a newer one.
 pub(super) async fn admit<W: Work>(
-    context: &Arc<Context>,
+    engine: &Engine,
     mut operation: Operation<'_>,
     mut work: W,
 ) -> Result<Admitted<W::Output>, Rejection> {
     let (mut lost_races, mut wait_until, mut has_reconciled) = (0, None, false);
     let mut leader = Leader::NOBODY;
+    // The span says more than a header does: it is also there if the client sent none.
+    #[cfg(feature = "tracing-opentelemetry-0-34")]
+    if engine.settings().is_resumable()
+        && let Some(trace) = super::spans::open_telemetry::place_of(operation.span)
+    {
+        operation.request.extras_mut().trace = Some(trace);
+    }
     if let Reading::NotRead = operation.reading {
-        match context.first_calls.join(&operation.id) {
+        match engine.0.first_calls.join(&operation.id) {
             Role::Leader(this) => leader = this,
             Role::Follower(shared) => {
                 operation.reading = shared.await.unwrap_or(Ok(Reading::NotRead))?
@@ -84,25 +97,30 @@ pub(super) async fn admit<W: Work>(
     }
     let decision = loop {
         if let Some(version) = operation.resumes {
-            Box::pin(operation.keep_to(version, context)).await?;
+            Box::pin(operation.keep_to(version, engine)).await?;
         }
+        if let Some(request) = operation.reading.request().and_then(|it| work.request_for(it)) {
+            operation.request = request;
+        }
+        operation.reading.allow_correction(&operation.request);
         let decision =
-            decide(&evidence(context, &operation.id, &operation.request, &operation.reading));
+            decide(&evidence(engine, &operation.id, &operation.request, &operation.reading));
         let is_unread = matches!(operation.reading, Reading::NotRead);
         operation.reading = match decision.verdict() {
             Verdict::ReplaySafe if lost_races == MAX_LOST_RACES => {
                 return Err(rejections::in_flight());
             }
-            Verdict::ReplaySafe => match context.permit(&operation.id) {
+            Verdict::ReplaySafe => match engine.permit(operation.id.scope()) {
                 Ok(permit) => {
                     match operation
-                        .execution(context, decision, permit, &mut leader)
+                        .execution(engine, decision, permit, &mut leader)
                         .spawn(work)
                         .await
                     {
-                        Some(Answer::Ran(output)) => return Ok(Admitted::Ran(output)),
-                        Some(Answer::Rejected(rejection)) => return Err(rejection),
-                        Some(Answer::LostRace(lost)) => {
+                        Some(Reported::Ran(output)) => return Ok(Admitted::Ran(output)),
+                        Some(Reported::Undone(reply)) => return Ok(Admitted::Undone(reply)),
+                        Some(Reported::Rejected(rejection)) => return Err(rejection),
+                        Some(Reported::LostRace(lost)) => {
                             lost_races += 1;
                             work = lost.0;
                             lost.1
@@ -111,21 +129,21 @@ pub(super) async fn admit<W: Work>(
                     }
                 }
                 // The key may have a response, and replays go on under overload.
-                Err(_) if is_unread => read_for_all(context, &operation.id, &mut leader).await?,
+                Err(_) if is_unread => read_for_all(engine, &operation.id, &mut leader).await?,
                 Err(overloaded) => return Err(overloaded),
             },
             // Replays also go on once the scope's budget is spent.
-            _ if is_unread => read_for_all(context, &operation.id, &mut leader).await?,
+            _ if is_unread => read_for_all(engine, &operation.id, &mut leader).await?,
             // Waiting and reconciling are boxed, to keep the future of every request small.
             Verdict::Brake if decision.reason() == Reason::InFlight => {
-                let until = *wait_until.get_or_insert(Instant::now() + context.settings.wait);
+                let until = *wait_until.get_or_insert(Instant::now() + engine.settings().wait);
                 if Instant::now() >= until {
                     break decision;
                 }
                 lost_races = 0;
-                let _permit = context.permit(&operation.id)?;
+                let _permit = engine.permit(operation.id.scope())?;
                 let Operation { id, reading, .. } = &operation;
-                match Box::pin(context.waiters.wait(&context.records, id, reading, until)).await {
+                match Box::pin(engine.0.waiters.wait(engine.records(), id, reading, until)).await {
                     Some(reading) => reading,
                     None => break decision,
                 }
@@ -133,28 +151,28 @@ pub(super) async fn admit<W: Work>(
             Verdict::ReconcileRequired if !has_reconciled => {
                 has_reconciled = true;
                 let reading = mem::replace(&mut operation.reading, Reading::NotRead);
-                Box::pin(reconciling::for_retry(context, reading)).await?
+                Box::pin(reconciler::for_retry(engine, reading)).await?
             }
             _ => break decision,
         };
     };
     telemetry::decided(operation.span, decision);
-    operation.answer_without_running(context, decision)
+    operation.answer_without_running(engine, decision)
 }
 
 async fn read_for_all(
-    context: &Context,
+    engine: &Engine,
     id: &RecordId,
     leader: &mut Leader,
 ) -> Result<Reading, Rejection> {
-    let reading = context.records.read(id).await;
+    let reading = engine.records().read(id).await;
     leader.share(&reading);
     reading
 }
 
 /// All that `decide` needs to know about `request`.
 pub(super) fn evidence(
-    context: &Context,
+    engine: &Engine,
     id: &RecordId,
     request: &Request,
     reading: &Reading,
@@ -166,12 +184,12 @@ pub(super) fn evidence(
         Reading::Locked => Evidence::new(submitted).in_flight(submitted, Duration::MAX),
         Reading::Found(record) => record.add_to(record.data.request.compare(request)),
     };
-    let limit = context.settings.failure_limit;
+    let limit = engine.settings().failure_limit;
     let evidence = evidence
         .failure_limit(limit.failures, limit.cool_down)
-        .resumable(context.settings.is_resumable());
-    match context.settings.budget {
-        Some(budget) => context.budgets.add_to(budget, id, evidence),
+        .resumable(engine.settings().is_resumable());
+    match engine.settings().budget {
+        Some(budget) => engine.0.budgets.add_to(budget, id, evidence),
         None => evidence,
     }
 }
@@ -180,9 +198,9 @@ impl Operation<'_> {
     /// The finisher's request stands for one reading of one record. It must never start an operation
     /// anew, as it would if that had ended and expired. And it is that record's request, even though a
     /// header that counts as content may not have been kept.
-    async fn keep_to(&mut self, version: Version, context: &Context) -> Result<(), Rejection> {
+    async fn keep_to(&mut self, version: Version, engine: &Engine) -> Result<(), Rejection> {
         if let Reading::NotRead = self.reading {
-            self.reading = context.records.read(&self.id).await?;
+            self.reading = engine.records().read(&self.id).await?;
         }
         let record = self.reading.record().filter(|record| record.version() == version);
         self.request = record.ok_or_else(rejections::in_flight)?.data.request.clone();
@@ -191,16 +209,15 @@ impl Operation<'_> {
 
     fn execution(
         &self,
-        context: &Arc<Context>,
+        engine: &Engine,
         decision: Decision,
         permit: Permit,
         leader: &mut Leader,
     ) -> Execution {
         let is_by_finisher = self.resumes.is_some();
         let resumable = Resumable { kept_request: self.kept_request.clone(), is_by_finisher };
-        let hold =
-            Hold::new(context.clone(), self.id.clone(), &self.request, &self.reading, resumable);
-        let attempt = Attempt::new(hold, self.origin.clone());
+        let (id, origin) = (self.id.clone(), self.origin.clone());
+        let attempt = Attempt::new(engine, id, &self.request, &self.reading, resumable, origin);
         Execution {
             attempt,
             decision,
@@ -213,7 +230,7 @@ impl Operation<'_> {
 
     fn answer_without_running<T>(
         self,
-        context: &Context,
+        engine: &Engine,
         decision: Decision,
     ) -> Result<Admitted<T>, Rejection> {
         let Reading::Found(record) = self.reading else {
@@ -227,7 +244,7 @@ impl Operation<'_> {
                 let (mut reply, protocol) = (reply.clone(), record.protocol());
                 if protocol == self.request.protocol {
                     if Buffer::is_needed_for(reply.len()) {
-                        let mut buffer = context.buffer(self.id.scope());
+                        let mut buffer = engine.buffer(self.id.scope());
                         buffer.grow_to(reply.len())?;
                         reply = buffer.hold(reply);
                     }
@@ -235,25 +252,69 @@ impl Operation<'_> {
                 }
                 rejections::not_stored(&record, format_args!("it is {protocol}"))
             }
+            _ if record.data.request.has_other_credentials(self.request.credentials) => {
+                rejections::credentials_changed()
+            }
             (Reason::KeyReused | Reason::FingerprintChanged, _)
                 if record.is_hidden_from(self.request.extras().caller) =>
             {
-                conflict::bound_to_another_caller()
+                rejections::bound_to_another_caller()
             }
-            (Reason::KeyReused, _) => {
-                conflict::key_reused(context, &self.request, &record, self.fingerprinter)
-            }
-            (Reason::FingerprintChanged, _) => conflict::fingerprint_changed(&record),
+            (Reason::KeyReused, _) => rejections::key_reused(
+                &self.request,
+                &record,
+                self.fingerprinter,
+                engine.settings().max_differing_fields,
+            ),
+            (Reason::FingerprintChanged, _) => rejections::fingerprint_changed(&record),
+            (Reason::Waiting, _) => rejections::waiting(&record.data, decision.retry_after()),
+            (Reason::Cancelled, _) => rejections::cancelled(),
             (Reason::EffectUnconfirmed | Reason::LeaseLapsed, _) => {
                 if let Some(step) = record.data.blocking_step() {
                     return Err(rejections::blocked_at(step));
                 }
-                let reconciler = context.settings.reconciler_for(&record);
+                let reconciler = engine.settings().reconciler_for(&record);
                 rejections::reconcile_required(
                     reconciler.map(|it| it.quiet_left(&record).max(SOON)),
                 )
             }
-            _ => rejections::brake(decision),
+            _ => rejections::brake(decision)
+                .of_accepted(record.data.is_accepted() && !record.is_abandoned()),
         })
+    }
+}
+
+/// Stores `reply` as the result of `request`, unless its key has a record. Gives whether it did.
+pub(super) async fn import(
+    engine: &Engine,
+    id: &RecordId,
+    request: Request,
+    reply: Reply,
+) -> Result<bool, Rejection> {
+    if reply.protocol != request.protocol {
+        let (needed, given) = (request.protocol, reply.protocol);
+        return Err(telemetry::misconfigured(format_args!(
+            "the imported request needs {needed}, and its reply is {given}"
+        )));
+    }
+    let mut data = Data::unused(request, unix_millis());
+    data.end(Outcome::COMMITTED, reply.encoded);
+    (data.attempts, data.resource_id) = (1, reply.resource_id);
+    data.settled_by = Some(Actor::Import.to_string().into());
+
+    let mut event = Event::on(id, Actor::Import, "applied");
+    let (records, mut expected) = (engine.records(), None);
+    let write = records.encode(id, &data, Version::fresh());
+    loop {
+        let written = event.watch(records.put(id, expected, &write)).await;
+        expected = match written.map_err(rejections::store_unavailable)? {
+            Written::Applied => return Ok(true),
+            lost => match records.reading_after(id, lost)? {
+                Reading::Vacant(tombstone) => tombstone,
+                Reading::Found(_) => return Ok(false),
+                // That transaction may still roll back, and leave the key without a record.
+                Reading::Locked | Reading::NotRead => return Err(rejections::in_flight()),
+            },
+        };
     }
 }

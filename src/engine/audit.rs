@@ -1,30 +1,12 @@
 //! The audit trail: one structured event for each change by an operator and each answer of a reconciler.
 
-use std::fmt;
-
-use crate::store::{StoreError, Written};
+use crate::{
+    model::resolution::Actor,
+    store::{RecordId, StoreError, Written},
+};
 
 /// The `tracing` target of the events, by which a subscriber can send them somewhere of their own.
 const TARGET: &str = "tower_idempotency::audit";
-
-/// Whoever changes a record in place of its handler.
-#[derive(Clone, Copy)]
-pub(super) enum Actor<'a> {
-    Operator(Option<&'a str>),
-    Reconciler(&'a str),
-    Import,
-}
-
-impl fmt::Display for Actor<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Operator(None) => f.write_str("operator"),
-            Self::Operator(Some(name)) => write!(f, "operator:{name}"),
-            Self::Reconciler(name) => write!(f, "reconciler:{name}"),
-            Self::Import => f.write_str("import"),
-        }
-    }
-}
 
 /// It is emitted when it is dropped, so that a call which fails or is cancelled is in the trail too.
 pub(super) struct Event<'a> {
@@ -48,7 +30,20 @@ pub(super) enum Impact {
     Unconfirmed,
 }
 
-impl Event<'_> {
+impl<'a> Event<'a> {
+    /// An action on the record `id`, which has changed nothing so far.
+    pub(super) fn on(id: &'a RecordId, actor: Actor<'a>, action: &'static str) -> Self {
+        let mut event = Self::across(id.namespace(), actor, action);
+        (event.scope, event.key) = (Some(id.scope()), Some(id.key()));
+        event
+    }
+
+    /// An action on many records.
+    pub(super) fn across(namespace: &'a str, actor: Actor<'a>, action: &'static str) -> Self {
+        let (reason, scope, key, step) = Default::default();
+        Self { actor, reason, action, namespace, scope, key, step, impact: Impact::Unchanged }
+    }
+
     /// Makes the action's write, and notes what became of it.
     pub(super) async fn watch(
         &mut self,

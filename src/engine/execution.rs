@@ -9,21 +9,103 @@ use std::{
     task::Poll,
 };
 
+use bytes::Bytes;
+use tokio::sync::oneshot;
 use tracing::{Instrument, Span};
 
 use super::{
-    attempt::Attempt,
-    first_calls::Leader,
-    operations::Permit,
-    outcome::{Effect, Ending, Exit, Outcome, Stop},
-    record::Doubt,
-    rejections, telemetry,
-    work::{Answer, Caller, Delivery, Finished, Work},
+    attempt::{Attempt, hold::Settled},
+    limits::Permit,
+    single_flight::Leader,
+    spans, steps, telemetry,
 };
 use crate::{
     decision::{Decision, Reason},
+    model::{
+        end::{Answer, End, Outcome},
+        ending::{Effect, Ending, Exit, Stop},
+        record::Reading,
+        rejections::{self, Cause},
+        request::Request,
+        undo::Course,
+    },
+    rejection::Rejection,
     store::Written,
 };
+
+/// A handler with its request, or a job's closure.
+pub(crate) trait Work: Send + Sized + 'static {
+    type Output: Send + 'static;
+
+    /// What to compare with the `recorded` request, if that is not the operation's own request.
+    fn request_for(&self, recorded: &Request) -> Option<Request> {
+        let _ = recorded;
+        None
+    }
+
+    /// Performs the attempt. A stream answers `caller` with its head, and finishes when it ends.
+    fn run(
+        self,
+        attempt: Attempt,
+        caller: &mut Caller<Self>,
+    ) -> impl Future<Output = Finished<Self::Output>> + Send;
+}
+
+/// Work that has ended, and whose outcome is not recorded yet.
+pub(crate) struct Finished<T> {
+    pub(crate) end: End,
+    /// What retries will get, if the outcome is committed.
+    pub(crate) reply: Bytes,
+    pub(crate) delivery: Delivery<T>,
+}
+
+impl<T> Finished<T> {
+    pub(crate) fn without_answer(end: End) -> Self {
+        Self { end, reply: Bytes::new(), delivery: Delivery::Nothing }
+    }
+}
+
+/// What the first caller is given once the outcome is recorded.
+pub(crate) enum Delivery<T> {
+    Whole(T),
+    /// Forwards the end of a stream. Dropping it breaks the stream instead.
+    EndOfStream(Box<dyn FnOnce() + Send>),
+    /// The reply that the handler gave when it decided to undo.
+    Reply(Bytes),
+    /// The request is at fault, and what the work answered does not stand.
+    Rejection(Rejection),
+    /// The work left nothing to give, so the engine answers with a rejection.
+    Nothing,
+}
+
+/// The request that started an attempt. It may have gone, and is answered at most once.
+pub(crate) struct Caller<W: Work>(Option<oneshot::Sender<Reported<W>>>);
+
+pub(super) enum Reported<W: Work> {
+    Ran(W::Output),
+    Undone(Bytes),
+    Rejected(Rejection),
+    /// Another request got to the key first. The work comes back unrun, with what was there.
+    LostRace(Box<(W, Reading)>),
+}
+
+impl<W: Work> Caller<W> {
+    pub(super) fn new() -> (Self, oneshot::Receiver<Reported<W>>) {
+        let (sender, receiver) = oneshot::channel();
+        (Self(Some(sender)), receiver)
+    }
+
+    pub(crate) fn answer(&mut self, output: W::Output) {
+        self.send(Reported::Ran(output));
+    }
+
+    pub(super) fn send(&mut self, answer: Reported<W>) {
+        if let Some(sender) = self.0.take() {
+            // A caller that has gone finds the outcome in the store when it retries.
+            let _ = sender.send(answer);
+        }
+    }
+}
 
 /// An attempt that `decide` has allowed, and that has written nothing yet.
 pub(super) struct Execution {
@@ -39,7 +121,7 @@ pub(super) struct Execution {
 
 impl Execution {
     /// Spawns the attempt. Its answer is missing only if its runtime shuts down or the store panics.
-    pub(super) fn spawn<W: Work>(self, work: W) -> impl Future<Output = Option<Answer<W>>> {
+    pub(super) fn spawn<W: Work>(self, work: W) -> impl Future<Output = Option<Reported<W>>> {
         let (caller, answer) = Caller::new();
         tokio::spawn(self.run(work, caller).in_current_span());
         async { answer.await.ok() }
@@ -56,16 +138,16 @@ impl Execution {
                 }
             }
             Ok(lost) => {
-                let reading = hold.context().records.reading_after(hold.id(), lost);
+                let reading = hold.engine().records().reading_after(hold.id(), lost);
                 self.leader.share(&reading);
                 // The caller may claim again at once, and needs the permit for that.
                 drop(self.permit);
                 return caller.send(match reading {
-                    Ok(reading) => Answer::LostRace(Box::new((work, reading))),
+                    Ok(reading) => Reported::LostRace(Box::new((work, reading))),
                     Err(rejection) => {
                         // The caller reads what is left of an upload, if the work has let go of it.
                         drop(work);
-                        Answer::Rejected(rejection)
+                        Reported::Rejected(rejection)
                     }
                 });
             }
@@ -75,7 +157,7 @@ impl Execution {
                 self.leader.share(&Err(rejection.clone()));
                 // The work holds the request and the inner service's readiness, and a withdrawal may take long.
                 drop(work);
-                caller.send(Answer::Rejected(rejection));
+                caller.send(Reported::Rejected(rejection));
                 if may_have_landed {
                     // Rare paths are boxed, here and below, to keep the task of every request small.
                     Box::pin(hold.withdraw()).await;
@@ -83,21 +165,48 @@ impl Execution {
                 return;
             }
         }
-        perform(&self.attempt, work, caller).await;
+        pin!(perform(&self.attempt, work, caller)).instrument(spans::attempt(&self.attempt)).await;
     }
 }
 
 /// Runs and settles an attempt that holds its key.
 pub(super) async fn perform<W: Work>(attempt: &Attempt, work: W, mut caller: Caller<W>) -> Outcome {
-    let finished = {
-        let handler = pin!(work.run(attempt.clone(), &mut caller));
-        attempt.hold().supervise(pin!(until_halted(attempt, handler))).await.flatten()
+    // In a block, so that the task keeps no room for these while it settles.
+    let (Finished { end: End { outcome, answer, .. }, reply, delivery }, has_lapsed) = {
+        let mut ended = {
+            let handler = pin!(work.run(attempt.clone(), &mut caller));
+            attempt.note_start();
+            attempt.hold().supervise(pin!(until_halted(attempt, handler))).await.flatten()
+        };
+        if matches!(ended, Err(Stop::Halted))
+            && attempt.halted_by().is_some_and(|it| it.cause == Cause::TurningBack)
+        {
+            ended = Box::pin(undo(attempt)).await;
+        }
+        let has_lapsed = matches!(ended, Err(Stop::LeaseLapsed));
+        (ended.unwrap_or_else(|stop| stopped(attempt, stop)), has_lapsed)
     };
-    let has_lapsed = matches!(finished, Err(Stop::LeaseLapsed));
-    let finished = finished.unwrap_or_else(|stop| stopped(attempt, stop));
-    let outcome = finished.outcome;
-    settle(attempt, finished, has_lapsed, caller).await;
+    let settled = attempt.hold().finish(outcome, reply).await;
+    count(attempt, outcome, settled.effect, has_lapsed || settled.is_lost);
+    tell(caller, attempt, answer, delivery, &settled);
+    // The caller does not wait while a write that has failed is retried.
+    if let Some(write) = settled.unwritten {
+        Box::pin(attempt.hold().keep_writing(*write)).await;
+    }
     outcome
+}
+
+/// Runs the undos in place of the handler.
+async fn undo<T>(attempt: &Attempt) -> Result<Finished<T>, Stop> {
+    let undos = pin!(steps::run_undos(attempt));
+    let ending = attempt.hold().supervise(pin!(until_halted(attempt, undos))).await.flatten()?;
+    let end = attempt.end(ending);
+    Ok(match attempt.hold().inspect(|data| data.course().clone()) {
+        Course::Undoing(Some(reply)) if end.outcome.stores_reply() => {
+            Finished { end, reply: reply.clone(), delivery: Delivery::Reply(reply) }
+        }
+        _ => Finished::without_answer(end),
+    })
 }
 
 /// Polls `handler`, until it ends or one of its steps has halted it.
@@ -112,54 +221,54 @@ pub(super) fn until_halted<F: Future>(
 }
 
 fn stopped<T>(attempt: &Attempt, stop: Stop) -> Finished<T> {
-    let outcome = attempt.end(Ending::without_status(Exit::Stopped(stop)));
-    Finished::without_answer(outcome)
+    Finished::without_answer(attempt.end(Ending::without_status(Exit::Stopped(stop))))
 }
 
-/// Writes the outcome, then answers the caller, and then retries the write if it failed.
-async fn settle<W: Work>(
-    attempt: &Attempt,
-    finished: Finished<W::Output>,
-    has_lapsed: bool,
-    mut caller: Caller<W>,
-) {
-    let hold = attempt.hold();
-    let settled = hold.finish(finished.outcome, finished.reply).await;
-
-    if has_lapsed || settled.is_lost {
-        telemetry::lease_lost(hold.id());
+/// Counts an attempt's end in the metrics, and against its scope's budget.
+fn count(attempt: &Attempt, outcome: Outcome, effect: Effect, has_lost_lease: bool) {
+    let (engine, id) = (attempt.hold().engine(), attempt.id());
+    if has_lost_lease {
+        telemetry::lease_lost(id);
     }
-    if finished.outcome != Outcome::Interrupted {
-        telemetry::attempt_ended(settled.effect);
+    if !matches!(outcome, Outcome::Interrupted | Outcome::Waiting) {
+        telemetry::attempt_ended(effect);
     }
-    let context = hold.context();
-    if let (Some(budget), Effect::None | Effect::Unknown) =
-        (context.settings.budget, settled.effect)
+    if let (Some(budget), Effect::None | Effect::Unknown) = (engine.settings().budget, effect)
+        && outcome != Outcome::Waiting
     {
-        context.budgets.spend(budget, hold.id());
+        engine.0.budgets.spend(budget, id);
     }
+}
 
-    let rejection = attempt.halted_by().map(|halt| halt.rejection()).or(settled.rejection);
-    let is_unrecorded = attempt.is_dry_run() && settled.effect == Effect::Unknown;
-    match (rejection, finished.delivery) {
-        (None, Delivery::Whole(output)) if is_unrecorded => caller.answer(output),
-        (None, Delivery::EndOfStream(forward)) if is_unrecorded => forward(),
-        // Every other rejection counts on a record, to make a retry safe or for an operator to settle.
-        _ if is_unrecorded => {
-            caller.send(Answer::Rejected(rejections::unrecorded(attempt.halted_by())));
-        }
-        (None, _) if finished.outcome == Outcome::Unknown(Doubt::StepInDoubt) => {
-            caller.send(Answer::Rejected(hold.unfinished()));
-        }
-        (Some(rejection), _) | (None, Delivery::Rejection(rejection)) => {
-            caller.send(Answer::Rejected(rejection));
-        }
-        (None, Delivery::Whole(output)) => caller.answer(output),
-        (None, Delivery::EndOfStream(forward)) => forward(),
-        (None, Delivery::Nothing) => caller.send(Answer::Rejected(hold.unfinished())),
+/// Answers the caller of an attempt that has ended. What the store has made of the last write comes first.
+fn tell<W: Work>(
+    mut caller: Caller<W>,
+    attempt: &Attempt,
+    answer: Answer,
+    delivery: Delivery<W::Output>,
+    settled: &Settled,
+) {
+    let is_heard = settled.rejection.is_none() && attempt.halted_by().is_none();
+    let mut answer = settled.rejection.clone().map_or(answer, Answer::Instead);
+    if matches!(answer, Answer::OwnIfRecorded) && settled.unwritten.is_some() {
+        answer = Answer::Instead(rejections::interrupted(None));
     }
-    if let Some(write) = settled.unwritten {
-        Box::pin(hold.keep_writing(*write)).await;
+    // Nothing goes on from an attempt that holds no key, and no record makes its retry safe.
+    if attempt.is_dry_run() && settled.effect == Effect::Unknown {
+        answer = match delivery {
+            Delivery::Whole(_) | Delivery::EndOfStream(_) if is_heard => Answer::Own,
+            _ => Answer::Instead(rejections::unrecorded(attempt.halted_by())),
+        };
+    }
+    match (answer, delivery) {
+        (Answer::Instead(rejection), _) => caller.send(Reported::Rejected(rejection)),
+        (Answer::Unfinished, _) | (_, Delivery::Nothing) => {
+            caller.send(Reported::Rejected(attempt.hold().unfinished()))
+        }
+        (_, Delivery::Whole(output)) => caller.answer(output),
+        (_, Delivery::EndOfStream(forward)) => forward(),
+        (_, Delivery::Reply(reply)) => caller.send(Reported::Undone(reply)),
+        (_, Delivery::Rejection(rejection)) => caller.send(Reported::Rejected(rejection)),
     }
 }
 
@@ -172,8 +281,8 @@ mod tests {
     impl Work for Nothing {
         type Output = ();
 
-        async fn run(self, _: Attempt, _: &mut Caller<Self>) -> Finished<()> {
-            Finished::without_answer(Outcome::Refused)
+        async fn run(self, attempt: Attempt, _: &mut Caller<Self>) -> Finished<()> {
+            Finished::without_answer(attempt.end(Ending::SUCCESS))
         }
     }
 

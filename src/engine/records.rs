@@ -1,60 +1,30 @@
 //! The engine's calls to its store: bounded in time, measured, and in terms of records.
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 
 use super::{
-    health::Health,
-    record::{Data, Record, Request, Retention, codec},
-    rejections,
-    telemetry::StoreTimer,
-    timing::within,
+    breaker::CircuitBreaker,
+    telemetry::{self, Timer},
 };
 use crate::{
+    model::{
+        codec,
+        data::{Data, Retention},
+        record::{Reading, Record},
+        rejections,
+        schedule::Schedule,
+    },
     rejection::Rejection,
     sealing::Keys,
     store::{
-        Entry, OpenTransaction, Page, Query, RecordId, Store, StoreError, TransactionError,
-        Version, Write, Written,
+        DuePage, Entry, OpenTransaction, Page, Query, RecordId, Store, StoreError,
+        TransactionError, Version, Write, Written,
     },
+    timing::within,
     wire::Malformed,
 };
-
-/// What was last read under an id.
-#[derive(Clone)]
-pub(crate) enum Reading {
-    /// Nothing has been read. Most keys are new, so it is worth claiming without a look.
-    NotRead,
-    /// No record: nothing at all, or a tombstone of this version.
-    Vacant(Option<Version>),
-    Found(Box<Record>),
-    /// Another attempt's transaction holds the id.
-    Locked,
-}
-
-impl Reading {
-    pub(super) fn record(&self) -> Option<&Record> {
-        match self {
-            Self::Found(record) => Some(record),
-            _ => None,
-        }
-    }
-
-    /// The request that the key is bound to.
-    pub(crate) fn request(&self) -> Option<&Request> {
-        self.record().map(|record| &record.data.request)
-    }
-
-    /// The version that a write must be conditional on.
-    pub(super) fn version(&self) -> Option<Version> {
-        match self {
-            Self::Found(record) => Some(record.version()),
-            Self::Vacant(version) => *version,
-            Self::NotRead | Self::Locked => None,
-        }
-    }
-}
 
 /// One store, with the settings that say how records are kept in it.
 #[derive(Clone)]
@@ -63,7 +33,7 @@ pub(super) struct Records {
     /// How long one call may take.
     pub(super) timeout: Duration,
     pub(super) retention: Retention,
-    pub(super) health: Arc<Health>,
+    pub(super) breaker: Arc<CircuitBreaker>,
     pub(super) keys: Keys,
 }
 
@@ -72,7 +42,7 @@ impl Records {
         Self {
             retention: store.default_retention(),
             timeout: Duration::from_secs(5),
-            health: Arc::default(),
+            breaker: Arc::default(),
             keys: Keys::default(),
             store,
         }
@@ -96,21 +66,38 @@ impl Records {
         self.store.reads_are_cheap()
     }
 
-    /// Makes one call, within the timeout. `name` labels it in metrics and logs.
+    /// Makes one call about `id`, within the timeout. `name` labels it in metrics and logs.
     pub(super) fn call<T>(
         &self,
         name: &'static str,
+        id: &RecordId,
         call: impl Future<Output = Result<T, StoreError>> + Unpin,
     ) -> impl Future<Output = Result<T, StoreError>> {
-        let timer = StoreTimer::start(name);
+        let (timer, start) = (Timer::start(), self.breaker.start());
         within(self.timeout, call).map(move |result| {
-            timer.stop();
+            timer.stop(name);
             let result = result.unwrap_or_else(|| Err(self.too_slow()));
             match &result {
-                Err(error) if !error.is_invalid_cursor() => self.health.failed(name, error),
-                _ => self.health.succeeded(),
+                Ok(_) => self.breaker.succeeded(),
+                Err(error) => self.breaker.failed(name, id, start, error),
             }
             result
+        })
+    }
+
+    /// The same for a call that can be slow while single records are not, and so says nothing of an outage.
+    async fn side_call<T>(
+        &self,
+        name: &'static str,
+        call: impl Future<Output = Result<T, StoreError>> + Unpin,
+    ) -> Result<T, StoreError> {
+        let timer = Timer::start();
+        let result = within(self.timeout, call).await;
+        timer.stop(name);
+        result.unwrap_or_else(|| Err(self.too_slow())).inspect_err(|error| {
+            if !error.is_invalid_cursor() {
+                self.breaker.report(name, error);
+            }
         })
     }
 
@@ -119,13 +106,13 @@ impl Records {
         &self,
         commit: impl Future<Output = Result<(), TransactionError>> + Unpin,
     ) -> Result<(), TransactionError> {
-        let timer = StoreTimer::start("commit");
+        let timer = Timer::start();
         let result = within(self.timeout, commit).await;
-        timer.stop();
+        timer.stop("commit");
         let result = result.unwrap_or_else(|| Err(TransactionError::InDoubt(self.too_slow())));
         result
-            .inspect(|()| self.health.succeeded())
-            .inspect_err(|error| self.health.report("commit", error))
+            .inspect(|()| self.breaker.succeeded())
+            .inspect_err(|error| self.breaker.report("commit", error))
     }
 
     fn too_slow(&self) -> StoreError {
@@ -133,8 +120,8 @@ impl Records {
     }
 
     pub(super) async fn entry(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        let _pass = self.health.try_pass()?;
-        self.call("read", self.store.read(id)).await
+        let _pass = self.breaker.try_pass(id).await?;
+        self.call("read", id, self.store.read(id)).await
     }
 
     pub(super) async fn read(&self, id: &RecordId) -> Result<Reading, Rejection> {
@@ -152,7 +139,7 @@ impl Records {
         match self.decode(id, entry) {
             Ok(Some(record)) => Ok(Reading::Found(Box::new(record))),
             Ok(None) => Ok(Reading::Vacant(Some(version))),
-            Err(cause) => Err(rejections::unreadable(id, cause)),
+            Err(cause) => Err(telemetry::unreadable(id, cause)),
         }
     }
 
@@ -181,7 +168,7 @@ impl Records {
             None => ("insert", self.store.insert(id, write)),
             Some(expected) => ("replace", self.store.replace(id, expected, write)),
         };
-        Ok(match self.call(name, call).await? {
+        Ok(match self.call(name, id, call).await? {
             // An earlier sending of this very write landed, and its reply was lost.
             Written::Mismatch(Some(entry)) if entry.version() == write.version() => {
                 Written::Applied
@@ -190,37 +177,71 @@ impl Records {
         })
     }
 
+    /// Writes a change to `examined`, unless another change has come first. Rewrites are passed over.
+    pub(super) async fn change(
+        &self,
+        examined: &Record,
+        write: &Write,
+    ) -> Result<Written, StoreError> {
+        let (id, mut expected) = (examined.id(), examined.entry.version());
+        loop {
+            let written = self.put(id, Some(expected), write).await?;
+            let Written::Mismatch(Some(entry)) = &written else { return Ok(written) };
+            match self.decode(id, entry.clone()) {
+                Ok(Some(found)) if found.version() == write.version() => {
+                    return Ok(Written::Applied);
+                }
+                Ok(Some(found))
+                    if found.version() == examined.version() && entry.version() != expected =>
+                {
+                    expected = entry.version();
+                }
+                _ => return Ok(written),
+            }
+        }
+    }
+
+    /// Rewrites `record` as `data`, which has the same outcome. Gives `None` if it has been written since.
+    pub(super) async fn rewrite(
+        &self,
+        record: &Record,
+        data: &Data,
+        schedule: Schedule,
+    ) -> Result<Option<Record>, StoreError> {
+        let write = self.encode_with(record.id(), data, schedule, Version::fresh());
+        let written = self.put(record.id(), Some(record.entry.version()), &write).await?;
+        Ok(matches!(written, Written::Applied).then(|| Record {
+            id: record.id.clone(),
+            entry: record.entry_after(&write),
+            data: data.clone(),
+            schedule: Some(schedule),
+            keys: self.keys.clone(),
+        }))
+    }
+
     pub(super) async fn remove(
         &self,
         id: &RecordId,
         expected: Version,
     ) -> Result<Written, StoreError> {
-        self.call("remove", self.store.remove(id, expected)).await
+        self.call("remove", id, self.store.remove(id, expected)).await
     }
 
     pub(super) async fn list(&self, query: &Query) -> Result<Page, StoreError> {
-        self.call("list", self.store.list(query)).await
+        self.side_call("list", self.store.list(query)).await
     }
 
-    /// Goes through the records of `namespace` that are in flight, unknown or interrupted.
-    pub(super) fn unsettled(&self, namespace: &str) -> Result<Pages<'_>, StoreError> {
-        const PAGE: NonZeroUsize = NonZeroUsize::new(256).unwrap();
-        let query = Query::new(namespace, None, PAGE).map_err(StoreError::unavailable)?;
-        Ok(self.pages(query.with_unsettled_only(true)))
+    pub(super) async fn due(&self, query: &Query) -> Result<Option<DuePage>, StoreError> {
+        self.side_call("due", self.store.due(query)).await
     }
 
-    pub(super) fn pages(&self, query: Query) -> Pages<'_> {
-        Pages { records: self, query: Some(query) }
+    pub(super) async fn count(&self, query: &Query) -> Result<Option<u64>, StoreError> {
+        self.side_call("count", self.store.count(query)).await
     }
 
+    /// It comes from the application's pool, which can run dry while the store is well.
     pub(super) async fn begin(&self) -> Result<Option<Box<dyn OpenTransaction>>, StoreError> {
-        // It comes from the application's pool, which says nothing about the store's health.
-        let timer = StoreTimer::start("begin");
-        let result = within(self.timeout, self.store.begin_transaction()).await;
-        timer.stop();
-        result
-            .unwrap_or_else(|| Err(self.too_slow()))
-            .inspect_err(|error| self.health.report("begin", error))
+        self.side_call("begin", self.store.begin_transaction()).await
     }
 
     /// This alone has no time limit, because it visits every expired record.
@@ -228,14 +249,24 @@ impl Records {
         self.store.purge().await
     }
 
-    /// Encodes and seals a record, with the life that its phase gives it.
+    /// Encodes and seals a change to a record, with the life that its phase gives it.
     pub(super) fn encode(&self, id: &RecordId, data: &Data, version: Version) -> Write {
         if data.is_free() {
             return self.tombstone(version);
         }
-        let bytes = self.keys.seal(id, codec::encode(data));
+        self.encode_with(id, data, Schedule::of(data), version)
+    }
+
+    pub(super) fn encode_with(
+        &self,
+        id: &RecordId,
+        data: &Data,
+        schedule: Schedule,
+        version: Version,
+    ) -> Write {
+        let bytes = self.keys.seal(id, codec::encode(data, &schedule, version));
         if data.phase.is_unsettled() {
-            Write::unsettled(bytes, version)
+            Write::scheduled(bytes, version, schedule.group.into(), schedule.due_in)
         } else {
             Write::settled(bytes, version, data.retention.unwrap_or(self.retention))
         }
@@ -245,20 +276,5 @@ impl Records {
     /// way, so that a claim that arrives late finds something in its place.
     pub(super) fn tombstone(&self, version: Version) -> Write {
         Write::settled(codec::tombstone(), version, Some(self.timeout * 12))
-    }
-}
-
-pub(super) struct Pages<'a> {
-    records: &'a Records,
-    /// `None` after the last page.
-    query: Option<Query>,
-}
-
-impl Pages<'_> {
-    pub(super) async fn next(&mut self) -> Result<Option<Vec<(RecordId, Entry)>>, StoreError> {
-        let Some(query) = self.query.take() else { return Ok(None) };
-        let page = self.records.list(&query).await?;
-        self.query = page.next.map(|cursor| query.with_cursor(Some(cursor)));
-        Ok(Some(page.entries))
     }
 }

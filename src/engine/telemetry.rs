@@ -1,11 +1,16 @@
-//! Spans, logs and metrics. Keys and scopes appear in spans and logs, and never as labels.
+//! Logs and metrics. Keys and scopes appear in logs, and never as labels.
 
 use std::{error::Error, fmt};
 
-use tracing::{Span, field::Empty, level_filters::LevelFilter};
+use tracing::Span;
 
-use super::outcome::Effect;
-use crate::{decision::Decision, rejection::Rejection, store::RecordId};
+use super::Attempt;
+use crate::{
+    decision::Decision,
+    model::{ending::Effect, journal::StepState, record::Record, signal::Slot, undo::Cancellation},
+    rejection::{Code, Rejection},
+    store::RecordId,
+};
 
 /// Adds one to a counter, if the `metrics` feature is on.
 macro_rules! count {
@@ -15,21 +20,6 @@ macro_rules! count {
         #[cfg(not(feature = "metrics"))]
         let _ = ($($value,)*);
     }};
-}
-
-/// The span of one keyed request or job.
-pub(crate) fn span(id: &RecordId) -> Span {
-    // If any crate turns on tracing's `log` feature, even a span that nobody wants has a price.
-    if LevelFilter::current() < LevelFilter::INFO {
-        return Span::none();
-    }
-    tracing::info_span!(
-        "idempotency",
-        scope = id.scope(),
-        key = id.key(),
-        verdict = Empty,
-        reason = Empty
-    )
 }
 
 /// A request's last decision, the one that was acted on.
@@ -91,12 +81,65 @@ pub(super) fn interrupted(id: &RecordId) {
     count!("idempotency_interrupted_total");
 }
 
+pub(super) fn late_signal(slot: &Slot) {
+    let (id, wait, topic) = (&slot.waiter, &slot.name, &slot.topic);
+    tracing::error!(
+        ?id,
+        wait,
+        topic,
+        "a signal came after its wait had ended, or differs from the one that ended it"
+    );
+    count!("idempotency_late_signals_total");
+}
+
+pub(super) fn cancelled(id: &RecordId, answer: Cancellation) {
+    tracing::info!(?id, ?answer, "an operation was asked to cancel");
+    count!("idempotency_cancels_total");
+}
+
 pub(super) fn resumed(by: &'static str) {
     count!("idempotency_resumed_total", "by" => by);
 }
 
-pub(super) fn abandoned(id: &RecordId, tries: u32) {
-    tracing::error!(?id, tries, "the finisher has left an operation to an operator");
+pub(super) fn abandoned(record: &Record) {
+    let (id, tries, cause) = (record.id(), record.tries(), record.stopped_because());
+    tracing::error!(?id, tries, cause, "the finisher has left an operation to an operator");
+}
+
+/// The finisher's request has ended without an attempt, so the application is probably set up wrongly.
+pub(super) fn try_failed(record: &Record) {
+    let (id, cause) = (record.id(), record.stopped_because());
+    tracing::warn!(?id, cause, "the finisher's request did not resume its operation");
+}
+
+/// `state` is what the owner had to record. This may be the only sign of an effect that happened twice.
+pub(super) fn outcome_dropped(id: &RecordId, state: &'static str) {
+    tracing::error!(
+        ?id,
+        state,
+        "an attempt's outcome was not recorded, because its record was taken or the store refused it; \
+         check that its effect did not happen twice"
+    );
+    count!("idempotency_dropped_outcomes_total");
+}
+
+/// Makes the counters that should never rise, since an alert on a rise would miss one that is born at 1.
+pub(super) fn register_alerts() {
+    #[cfg(feature = "metrics")]
+    for counter in [
+        metrics::counter!("idempotency_lost_data_total", "what" => "record"),
+        metrics::counter!("idempotency_lost_data_total", "what" => "marker"),
+        metrics::counter!("idempotency_unreadable_records_total"),
+        metrics::counter!("idempotency_lost_leases_total"),
+        metrics::counter!("idempotency_late_signals_total"),
+        metrics::counter!("idempotency_dropped_outcomes_total"),
+        metrics::counter!("idempotency_attempts_total", "effect" => "unknown"),
+        metrics::counter!("idempotency_reconciliations_total", "answer" => "error"),
+        metrics::counter!("idempotency_rejections_total", "code" => Code::Overloaded.as_str()),
+        metrics::counter!("idempotency_rejections_total", "code" => Code::Misconfigured.as_str()),
+    ] {
+        counter.increment(0);
+    }
 }
 
 pub(super) fn step_failed(id: &RecordId, step: &str, cause: impl fmt::Display) {
@@ -107,9 +150,21 @@ pub(super) fn reconciled(answer: &'static str) {
     count!("idempotency_reconciliations_total", "answer" => answer);
 }
 
-pub(super) fn unreadable(id: &RecordId, cause: impl fmt::Display) {
+/// Reports a record that cannot be read, and gives the answer for its key.
+pub(crate) fn unreadable(id: &RecordId, cause: impl fmt::Display) -> Rejection {
     tracing::error!(?id, %cause, "a stored record is unreadable");
     count!("idempotency_unreadable_records_total");
+    Rejection::not_now(Code::StoreUnavailable, "the record of its idempotency key is unreadable")
+}
+
+/// A mistake in the server's set-up. The client is not to blame, and is told so.
+pub(crate) fn misconfigured(cause: impl fmt::Display) -> Rejection {
+    tracing::error!(%cause, "the idempotency layer is set up wrongly");
+    let message = format!(
+        "Nothing ran, because the server is set up wrongly: {cause}. The request is not at fault. \
+         Send it again with the same key once the server has been corrected."
+    );
+    Rejection::new(Code::Misconfigured, message)
 }
 
 /// `left_out` is how many failures have gone without a log line, or `None` if this one does too.
@@ -129,43 +184,61 @@ pub(super) fn store_failed(
     count!("idempotency_store_errors_total", "operation" => operation);
 }
 
-/// Times a store call.
-pub(super) struct StoreTimer {
+/// Times a store call or a step.
+pub(super) struct Timer {
     #[cfg(feature = "metrics")]
-    started: (&'static str, tokio::time::Instant),
+    started: tokio::time::Instant,
 }
 
-impl StoreTimer {
-    pub(super) fn start(_operation: &'static str) -> Self {
+impl Timer {
+    pub(super) fn start() -> Self {
         Self {
             #[cfg(feature = "metrics")]
-            started: (_operation, tokio::time::Instant::now()),
+            started: tokio::time::Instant::now(),
         }
     }
 
-    pub(super) fn stop(self) {
+    pub(super) fn step_ended(&self, _attempt: &Attempt, _name: &str, _state: StepState) {
         #[cfg(feature = "metrics")]
-        metrics::histogram!("idempotency_store_seconds", "operation" => self.started.0)
-            .record(self.started.1.elapsed());
+        {
+            let routes = _attempt.hold().engine().routes();
+            let (route, step) = routes.labels(_attempt.route().unwrap_or_default(), _name);
+            let state = _state.as_str();
+            metrics::histogram!("idempotency_step_seconds", "route" => route, "step" => step, "state" => state)
+                .record(self.started.elapsed());
+        }
+    }
+
+    pub(super) fn stop(self, _operation: &'static str) {
+        #[cfg(feature = "metrics")]
+        metrics::histogram!("idempotency_store_seconds", "operation" => _operation)
+            .record(self.started.elapsed());
     }
 }
 
-/// How many records of a namespace a sweep left unknown, and how many it found interrupted.
-pub(super) fn backlog(namespace: &str, unknown: usize, interrupted: usize) {
-    tracing::debug!(namespace, unknown, interrupted, "swept");
-    gauge("idempotency_unknown_records", namespace, unknown);
-    gauge("idempotency_interrupted_records", namespace, interrupted);
+#[cfg(feature = "metrics")]
+fn backlog_gauges(namespace: &str) -> [metrics::Gauge; 3] {
+    [
+        "idempotency_unknown_records",
+        "idempotency_interrupted_records",
+        "idempotency_abandoned_records",
+    ]
+    .map(|name| metrics::gauge!(name, "namespace" => namespace.to_owned()))
 }
 
-/// How many operations of a namespace the finisher no longer tries.
-pub(super) fn abandoned_backlog(namespace: &str, abandoned: usize) {
-    gauge("idempotency_abandoned_records", namespace, abandoned);
-}
-
-#[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-fn gauge(name: &'static str, namespace: &str, value: usize) {
+/// Makes a namespace's gauges, and leaves any value that another loop has given them.
+pub(super) fn register_backlog(_namespace: &str) {
     #[cfg(feature = "metrics")]
-    metrics::gauge!(name, "namespace" => namespace.to_owned()).set(value as f64);
+    backlog_gauges(_namespace).iter().for_each(|gauge| gauge.increment(0));
+}
+
+/// How many records of a namespace wait for someone. The interrupted ones include the abandoned.
+pub(super) fn backlog(namespace: &str, unknown: u64, interrupted: u64, abandoned: u64) {
+    tracing::debug!(namespace, unknown, interrupted, abandoned, "counted");
+    #[cfg(feature = "metrics")]
+    for (gauge, count) in backlog_gauges(namespace).iter().zip([unknown, interrupted, abandoned]) {
+        gauge.set(count as f64);
+    }
 }
 
 /// An error and its sources on one line.

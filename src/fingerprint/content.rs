@@ -1,4 +1,4 @@
-//! The parts of a request that a fingerprint is computed from.
+//! The parts of a request that a fingerprint is computed from, and why a body may have none.
 
 use std::fmt;
 
@@ -6,6 +6,10 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::media::{self, Media};
+use crate::key::{InvalidName, Part, Problem};
+
+/// The highest `max_depth`. The parsers recurse, and this many levels fit in a small stack.
+pub(super) const DEPTH_CEILING: usize = 512;
 
 static GRPC_ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
 
@@ -103,17 +107,14 @@ impl<'a> Content<'a> {
 
     /// Empty unless the request is gRPC, which spares all others the lookup.
     pub(super) fn grpc_encoding(&self, media: Media) -> &'a [u8] {
-        if matches!(media, Media::Grpc { .. }) { self.first_value(&GRPC_ENCODING) } else { &[] }
+        match media {
+            Media::Grpc { .. } => self.values(&GRPC_ENCODING).next().unwrap_or_default(),
+            _ => &[],
+        }
     }
 
     pub(super) fn values(&self, name: &HeaderName) -> impl Iterator<Item = &'a [u8]> {
         self.headers.map(|all| all.get_all(name)).into_iter().flatten().map(HeaderValue::as_bytes)
-    }
-
-    /// An absent header reads as an empty one.
-    #[inline]
-    fn first_value(&self, name: &HeaderName) -> &'a [u8] {
-        self.headers.and_then(|all| all.get(name)).map_or(&[], HeaderValue::as_bytes)
     }
 }
 
@@ -124,5 +125,55 @@ impl fmt::Debug for Content<'_> {
             .field("method", &self.method)
             .field("path", &self.path)
             .finish_non_exhaustive()
+    }
+}
+
+/// A body that has no fingerprint. The message names the cause.
+///
+/// Malformed JSON, multipart and protobuf are not errors: they are hashed as bytes, and left for
+/// the handler to refuse. Only the layer refuses a gRPC message that does not fit its descriptors.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ContentError {
+    /// JSON or protobuf is nested too deeply.
+    #[error("the body is nested more than {limit} levels deep")]
+    #[non_exhaustive]
+    TooDeep {
+        /// The deepest nesting allowed.
+        limit: usize,
+    },
+    /// A gRPC body is too large once decompressed.
+    #[error("the body is larger than {limit} bytes once decompressed")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The largest size allowed, in bytes.
+        limit: usize,
+    },
+    /// A gRPC body's framing or compression is broken.
+    #[error("{cause}")]
+    #[non_exhaustive]
+    Unreadable {
+        /// What is wrong, for people to read.
+        cause: String,
+    },
+}
+
+/// Why the key in a body could not be read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum KeyLookupError {
+    Key(InvalidName),
+    #[cfg_attr(not(feature = "grpc"), allow(dead_code))]
+    Content(ContentError),
+}
+
+impl From<Problem> for KeyLookupError {
+    fn from(problem: Problem) -> Self {
+        Self::Key(Part::Key.invalid(problem))
+    }
+}
+
+impl From<ContentError> for KeyLookupError {
+    fn from(error: ContentError) -> Self {
+        Self::Content(error)
     }
 }

@@ -4,21 +4,19 @@ use std::num::NonZeroU64;
 
 use http::{HeaderName, header::HOST};
 
+#[cfg(feature = "grpc")]
+use super::protobuf::{Descriptors, Reader};
 use super::{
-    Content, ContentError, DEPTH_CEILING, Fingerprint, KeyLookupError, Pointer, RawDigest,
-    Selection,
-    error::Stop,
-    form::Form,
+    content::{Content, ContentError, DEPTH_CEILING, KeyLookupError},
+    digest::{Fingerprint, RawDigest},
+    form::{self, Form},
     grpc::{Message, Messages},
     hasher::Hasher,
     interpretation::Interpretation,
-    json::{self, Outline},
+    json::{self, Outline, Stop},
     media::{self, Media},
-    multipart,
-    selection::Shadowed,
+    selection::{Pointer, Selection, Shadowed},
 };
-#[cfg(feature = "grpc")]
-use super::{Descriptors, protobuf::Reader};
 
 /// The version of the algorithm, which is a stored format.
 const VERSION: u8 = 1;
@@ -34,6 +32,7 @@ mod kind {
     pub(super) const GRPC: u8 = b'g';
     pub(super) const JSON: u8 = b'j';
     pub(super) const MULTIPART: u8 = b'm';
+    #[cfg(feature = "grpc")]
     pub(super) const PROTOBUF: u8 = b'p';
 }
 
@@ -210,10 +209,10 @@ impl Fingerprinter {
             }
             Media::Multipart => {
                 let sections = media::boundary(content_type)
-                    .and_then(|boundary| multipart::sections(body, &boundary));
+                    .and_then(|boundary| form::multipart_sections(body, &boundary));
                 let Some(mut sections) = sections else { return Ok(false) };
                 if self.ignores_multipart_order && media::is_form_data(content_type) {
-                    multipart::sort_fields(&mut sections);
+                    form::sort_parts(&mut sections);
                 }
                 hasher.byte(kind::MULTIPART);
                 hasher.list(sections);
@@ -232,20 +231,23 @@ impl Fingerprinter {
         hasher: &mut Hasher,
         content: &Content<'_>,
     ) -> Result<(), ContentError> {
-        let by_schema = self.protobuf_hasher(content);
+        #[cfg(feature = "grpc")]
+        let reader = self.reader(content);
         let mut messages = self.messages(content);
         while let Some(message) = messages.read()? {
             match message {
-                Message::Plain(message) => match by_schema(&message)? {
-                    Some(digest) => {
+                Message::Plain(message) => {
+                    #[cfg(feature = "grpc")]
+                    if let Some(reader) = reader
+                        && let Some(digest) = reader.digest(&message)?
+                    {
                         hasher.byte(kind::PROTOBUF);
                         hasher.bytes(&digest);
+                        continue;
                     }
-                    None => {
-                        hasher.byte(kind::BYTES);
-                        hasher.framed(message);
-                    }
-                },
+                    hasher.byte(kind::BYTES);
+                    hasher.framed(message);
+                }
                 Message::Opaque(message) => {
                     hasher.byte(kind::COMPRESSED);
                     hasher.framed(messages.encoding().to_ascii_lowercase());
@@ -257,34 +259,19 @@ impl Fingerprinter {
     }
 
     /// Without a schema, no message has a canonical form.
-    #[cfg_attr(not(feature = "grpc"), expect(unused_variables))]
-    fn protobuf_hasher(
-        &self,
-        content: &Content<'_>,
-    ) -> impl Fn(&[u8]) -> Result<Option<[u8; 32]>, ContentError> {
-        #[cfg(feature = "grpc")]
-        let (input, reader) =
-            (self.descriptors.as_ref().and_then(|all| all.input(content)), self.reader(content));
-        move |message| {
-            #[cfg(feature = "grpc")]
-            if let Some(input) = input {
-                return reader.digest(input, message);
-            }
-            Ok(None)
-        }
-    }
-
     #[cfg(feature = "grpc")]
-    fn reader(&self, &Content { must_decode, .. }: &Content<'_>) -> Reader {
+    fn reader(&self, content: &Content<'_>) -> Option<Reader<'_>> {
         /// prost decodes a message and 100 levels within it. Whoever has turned that limit off
         /// raises ours too.
         const PROST_DEPTH: usize = 101;
+        let (input, must_decode) =
+            (self.descriptors.as_ref()?.input(content)?, content.must_decode);
         let ceiling = if must_decode && self.max_depth <= DEFAULT_DEPTH {
             PROST_DEPTH
         } else {
             DEPTH_CEILING
         };
-        Reader { max_depth: self.max_depth.min(ceiling), must_decode }
+        Some(Reader { input, max_depth: self.max_depth.min(ceiling), must_decode })
     }
 
     fn messages<'a>(&self, content: &Content<'a>) -> Messages<'a> {
@@ -333,15 +320,11 @@ impl Fingerprinter {
 
     /// The outline of what counts in a JSON body, and `None` for any other.
     pub(crate) fn outline(&self, content: Content<'_>) -> Option<Outline> {
-        let (body, content_type, mut outline) = (&content.body[..], content.body_type(), None);
-        if content.body_digest.is_none()
-            && matches!(Media::of(content_type), Media::Json)
-            && media::reads_as_utf8(content_type, body)
-        {
-            let keep = |document: &_| outline = Some(Outline::of(document));
-            json::parse(body, self.selection.root(), self.max_depth, keep).ok()?;
-        }
-        outline
+        let (body, content_type) = (&content.body[..], content.body_type());
+        let is_json = content.body_digest.is_none()
+            && Media::of(content_type) == Media::Json
+            && media::reads_as_utf8(content_type, body);
+        is_json.then(|| json::outline(body, self.selection.root(), self.max_depth))?
     }
 
     /// A short digest of all that decides a fingerprint besides the request.
@@ -383,9 +366,7 @@ impl Fingerprinter {
         content: Content<'_>,
         field: &str,
     ) -> Result<Option<String>, KeyLookupError> {
-        match self.descriptors.as_ref().and_then(|all| all.input(&content)) {
-            Some(input) => super::protobuf::key(input, self.messages(&content), field),
-            None => Ok(None),
-        }
+        let Some(reader) = self.reader(&content) else { return Ok(None) };
+        super::protobuf::key(reader.input, self.messages(&content), field)
     }
 }

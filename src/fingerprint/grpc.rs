@@ -5,7 +5,7 @@ use std::{borrow::Cow, io::Read};
 use bytes::Bytes;
 use flate2::bufread::GzDecoder;
 
-use super::ContentError;
+use super::content::ContentError;
 
 /// A frame starts with a compression flag and a 32-bit length.
 const PREFIX_LEN: usize = 5;
@@ -90,8 +90,8 @@ impl<'a> Messages<'a> {
     }
 }
 
-fn unreadable(cause: &str) -> ContentError {
-    ContentError::Unreadable { cause: cause.to_owned() }
+pub(super) fn unreadable(cause: impl Into<String>) -> ContentError {
+    ContentError::Unreadable { cause: cause.into() }
 }
 
 /// Rewrites the gzip frames of `body` as uncompressed ones, of at most `limit` bytes in all.

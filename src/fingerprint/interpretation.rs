@@ -8,7 +8,7 @@ use std::num::NonZeroU64;
 use http::header::HOST;
 
 use super::{
-    Content, DEPTH_CEILING, brackets,
+    content::{Content, DEPTH_CEILING},
     form::{self, Form},
     hasher::Hasher,
     json,
@@ -77,7 +77,7 @@ impl Interpretation {
         }
         let form = Form::parse(form, excluded);
         let names = form.names();
-        brackets::for_each_group(&names, |group| {
+        form::for_each_group(&names, |group| {
             let members = group.iter().map(|&index| names[index]);
             if members.clone().any(|name| name != names[group[0]]) {
                 self.fact(tag).list(members);

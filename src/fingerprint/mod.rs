@@ -26,10 +26,8 @@
 //! # Ok::<(), tower_idempotency::fingerprint::ContentError>(())
 //! ```
 
-mod brackets;
 mod content;
 mod digest;
-mod error;
 mod fingerprinter;
 mod form;
 mod grpc;
@@ -37,33 +35,25 @@ mod hasher;
 mod interpretation;
 mod json;
 mod media;
-mod multipart;
-mod pointer;
 #[cfg(feature = "grpc")]
 mod protobuf;
-mod raw;
 mod selection;
 #[cfg(test)]
 mod tests;
 
 #[cfg(feature = "grpc")]
 pub use self::protobuf::{Descriptors, InvalidDescriptors};
-pub use self::{
-    content::Content,
-    digest::{Fingerprint, InvalidFingerprint},
-    error::ContentError,
-    fingerprinter::Fingerprinter,
-    pointer::InvalidPointer,
-    selection::Selection,
-};
 pub(crate) use self::{
-    error::KeyLookupError,
+    content::KeyLookupError,
+    digest::RawDigest,
     grpc::inflate_grpc,
     json::Outline,
     media::{content_type, is_any_grpc, is_connect_stream, is_event_stream, is_grpc, is_grpc_web},
-    pointer::Pointer,
-    raw::RawDigest,
+    selection::Pointer,
 };
-
-/// The highest `max_depth`. The parsers recurse, and this many levels fit in a small stack.
-const DEPTH_CEILING: usize = 512;
+pub use self::{
+    content::{Content, ContentError},
+    digest::{Fingerprint, InvalidFingerprint},
+    fingerprinter::Fingerprinter,
+    selection::{InvalidPointer, Selection},
+};

@@ -6,10 +6,12 @@ use axum::{
     extract::{FromRequestParts, OptionalFromRequestParts},
     response::{IntoResponse, IntoResponseParts, Response, ResponseParts},
 };
+use futures_util::FutureExt;
 use http::{StatusCode, request::Parts};
+use tokio::task::coop::unconstrained;
 
-use super::classify::SpokeFor;
-use crate::engine::{Attempt, AttemptId, Effect, Mode};
+use super::response::{Speaker, SpokeFor};
+use crate::engine::{Attempt, AttemptId, Effect, IntoReply, Mode, Reply, routes::Habit};
 
 impl<S: Sync> OptionalFromRequestParts<S> for Attempt {
     type Rejection = Infallible;
@@ -38,7 +40,12 @@ impl<S: Sync> FromRequestParts<S> for crate::Steps {
 
     async fn from_request_parts(head: &mut Parts, _: &S) -> Result<Self, ExtractError> {
         match head.extensions.get::<Attempt>() {
-            Some(attempt) if attempt.mode() == Mode::Resumable => Ok(attempt.steps()),
+            Some(attempt) if attempt.mode() == Mode::Resumable => {
+                attempt.use_mode(Habit::Extracts);
+                // From here on a crash is resumed, also if the claim did not know that of the route.
+                attempt.hold().until_saved().await;
+                Ok(attempt.steps())
+            }
             attempt => Err(ExtractError::new(
                 attempt,
                 "the handler takes Steps, and this request was not claimed as resumable; its route should \
@@ -53,7 +60,10 @@ impl<S: Sync, C: Send + 'static> FromRequestParts<S> for crate::SharedTransactio
 
     async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, ExtractError> {
         let attempt = <Attempt as FromRequestParts<S>>::from_request_parts(head, state).await?;
-        attempt.shared_transaction().map_err(|error| ExtractError::new(Some(&attempt), error))
+        let transaction = attempt.shared_transaction();
+        transaction
+            .inspect(|_| attempt.use_mode(Habit::Extracts))
+            .map_err(|error| ExtractError::new(Some(&attempt), error))
     }
 }
 
@@ -78,7 +88,7 @@ impl IntoResponse for ExtractError {
         let mut response =
             (StatusCode::INTERNAL_SERVER_ERROR, format!("Nothing ran: {self}.")).into_response();
         // The handler has not run, so the 500 must not leave its key unknown.
-        SpokeFor::label(response.extensions_mut(), self.attempt, None);
+        SpokeFor::label(response.extensions_mut(), Speaker::Extractor, self.attempt, None);
         response
     }
 }
@@ -97,4 +107,19 @@ macro_rules! response_parts {
     )*};
 }
 
-response_parts!(Effect, crate::Reply, crate::Streamed);
+response_parts!(Effect, Reply, crate::Streamed);
+
+/// Lets a handler answer `(StatusCode::NOT_FOUND, Effect::Refused)`, with no body.
+impl IntoResponse for Effect {
+    fn into_response(self) -> Response {
+        (self, ()).into_response()
+    }
+}
+
+impl<T: IntoResponse> IntoReply for T {
+    fn into_reply(self) -> Option<Reply> {
+        let (head, body) = self.into_response().into_parts();
+        let body = unconstrained(axum::body::to_bytes(body, usize::MAX)).now_or_never()?.ok()?;
+        Some(Reply::http(http::Response::from_parts(head, body)))
+    }
+}

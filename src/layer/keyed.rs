@@ -1,228 +1,131 @@
-//! One keyed request, from its head to its response.
+//! Takes one keyed request to the engine, and turns the engine's answer into its response.
 
-use std::{pin::pin, sync::Arc};
+use std::pin::pin;
 
-use bytes::Bytes;
-use http::{HeaderValue, Request, Response, request::Parts};
-use http_body::Body;
+use http::{HeaderMap, HeaderValue, Request, Response};
 use tower_service::Service;
-use tracing::Instrument;
+use tracing::{Instrument, Span};
 
 use super::{
-    BodyDigest, RequestBody, ResponseBody, ResponseFuture, body::BoxError, config::Config,
-    handler::Handler, intake::Intake, key_source::Key, nesting::is_held_by_a_transaction,
-    protocol::Call, stream::LAST_EVENT_ID, upload::Loan,
+    RequestBody, ResponseBody, ResponseFuture,
+    accept::Acceptance,
+    body::Readable,
+    nesting,
+    protocol::Call,
+    request::{Intake, Route},
+    response::{Handler, Retry, given_ahead, interim},
+    service::Output,
 };
 use crate::{
-    engine::{self, Admitted, Attempt, Operation, Origin, Resumption, hashing},
+    engine::{self, Admitted, Attempt, Mode, Operation, Origin, Resumption, Work},
     headers::IDEMPOTENCY_KEY,
+    model::rejections,
     rejection::Rejection,
     store::RecordId,
 };
 
-pub(super) async fn serve<Inner, ReqBody, ResBody>(
-    config: Arc<Config>,
+pub(crate) async fn serve<Inner, ReqBody: Readable, ResBody: Readable>(
     mut handler: Box<Handler<Inner, ReqBody>>,
     intake: Intake,
-) -> Result<Response<ResponseBody<ResBody>>, Inner::Error>
+) -> Output<ResBody, Inner::Error>
 where
     Inner: Service<Request<RequestBody<ReqBody>>, Response = Response<ResBody>> + Send + 'static,
     Inner::Future: Send,
     Inner::Error: Send + 'static,
-    ReqBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
-    ResBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
-    let (call, mut echo) = (intake.call, None);
-    let outer = handler.head.extensions.get().map(Attempt::attempt_id);
-    let id = match prepare(&config, intake, &handler.head, &mut handler.body, &mut echo).await {
+    let request = &mut handler.request;
+    let (config, call) = (request.config.clone(), request.call);
+    let outer = request.head.extensions.get().map(Attempt::attempt_id);
+    let forward = request.head.extensions.get().map(Attempt::forward);
+    let reject = |rejection, headers: Option<&HeaderMap>| {
+        config.renderer.reject(rejection, call, outer, headers).map(ResponseBody::buffered)
+    };
+    let id = match request.prepare(intake).await {
         Ok(Some(id)) => id,
         Ok(None) => {
-            let response = handler.inner.call(Request::from_parts(handler.head, handler.body));
-            return Box::pin(ResponseFuture::passing(response, outer)).await;
+            drop(forward);
+            let request = handler.request.into_request();
+            return Box::pin(ResponseFuture::passing(&mut handler.inner, request)).await;
         }
         Err(rejection) => {
-            Box::pin(config.make_way_for_refusal(&handler.head, &mut handler.body, call)).await;
-            let response = config.reject(rejection, call, outer, Some(&handler.head.headers));
-            return Ok(with_echo(response.map(ResponseBody::buffered), echo, call));
+            Box::pin(request.drain_body()).await;
+            let response = reject(rejection, Some(&request.head.headers));
+            return Ok(with_echo(response, request.echo.take(), call));
         }
     };
 
-    let upload = handler.body.loan().and_then(Loan::upload);
-    let last_event = handler.head.headers.get(LAST_EVENT_ID).cloned();
-    let span = engine::span(&id);
-    let admitted = async {
-        let reading = config.engine.first_reading(&id).await?;
-        let (mut handler, reading, request) =
-            if hashing::is_large(call.weight(&handler.head.headers, handler.body.bytes())) {
-                let hash = move || {
-                    let request = handler.request(&reading);
-                    (handler, reading, request)
-                };
-                Box::pin(hashing::off_the_workers(hash)).await?
-            } else {
-                let request = handler.request(&reading);
-                (handler, reading, request)
-            };
-        let (mut request, fingerprinter) = (request?, &config.fingerprinter);
-        config.identify(&mut request, &id, &handler.head)?;
-        let origin = Origin {
-            outer: handler.head.extensions.get().cloned(),
-            layer: Some(config.clone()),
-            is_dry_run: false,
-        };
-        let resumes = handler.head.extensions.remove().map(|it: Resumption| it.version);
-        let kept_request = handler.keep(&id);
-        let is_held_outside = outer.is_some() && is_held_by_a_transaction(&id, &handler.head);
-        let operation = Operation {
-            id,
-            request,
-            reading,
-            fingerprinter,
-            span: &span,
-            origin,
-            kept_request,
-            resumes,
-        };
-        let admitted = if is_held_outside {
-            Box::pin(config.admit_inside_a_transaction(operation, handler)).await?
-        } else {
-            config.engine.admit(operation, handler).await?
-        };
-        Ok(match admitted {
-            Admitted::Ran(result) => result,
+    let acceptance = Acceptance::of(request, &id);
+    request.acceptance.clone_from(&acceptance);
+    let echo = request.echo.take();
+    let upload = request.body.upload();
+    let retry = Retry::of(request);
+    let span = engine::spans::request(&id);
+    let answer = async {
+        match admit(handler, id, &span).await? {
+            Admitted::Ran(output) => Ok(output),
+            Admitted::Undone(reply) => {
+                let response =
+                    given_ahead(call, &reply).ok_or_else(|| rejections::interrupted(None))?;
+                Ok(Ok(response.map(ResponseBody::buffered)))
+            }
             Admitted::Replay(record, reply) => {
                 // So far only the client says that this is the same content.
                 if let Some(upload) = &upload {
                     Box::pin(upload.verify()).await?;
                 }
-                let replay = config.replay(&record, &reply, call, last_event.as_ref())?;
-                Ok(replay.map(ResponseBody::buffered))
+                let response = retry.replay(&config, &record, &reply)?;
+                Ok(Ok(response.map(ResponseBody::buffered)))
             }
-        })
+        }
     };
-    let response = pin!(admitted).instrument(span.clone()).await.unwrap_or_else(|rejection| {
-        let response = span.in_scope(|| config.reject(rejection, call, outer, None));
-        Ok(response.map(ResponseBody::buffered))
+    let output = pin!(answer).instrument(span.clone()).await.unwrap_or_else(|rejection| {
+        Ok(if let Some(interim) = interim(&rejection, call, outer) {
+            interim.map(ResponseBody::buffered)
+        } else if let Some(accepted) = acceptance.and_then(|it| it.in_place_of(&rejection)) {
+            accepted.map(ResponseBody::buffered)
+        } else {
+            span.in_scope(|| reject(rejection, None))
+        })
     });
     if let Some(upload) = upload {
-        let is_success = response.as_ref().is_ok_and(|it| it.status().is_success());
-        Box::pin(upload.make_way_for_answer(is_success)).await;
+        let is_success = output.as_ref().is_ok_and(|it| it.status().is_success());
+        Box::pin(upload.drain(is_success)).await;
     }
-    Ok(with_echo(response?, echo, call))
+    Ok(with_echo(output?, echo, call))
 }
 
-/// Reads a request and checks all that can be wrong with it, before anything is claimed. Gives no id
-/// for one that turns out to pass through, and sets `echo` once the key is known to be valid.
-pub(super) async fn prepare<B>(
-    config: &Arc<Config>,
-    intake: Intake,
-    head: &Parts,
-    body: &mut RequestBody<B>,
-    echo: &mut Option<HeaderValue>,
-) -> Result<Option<RecordId>, Rejection>
+/// Has the engine run the handler, or find the record that answers in its place.
+async fn admit<Inner, B, T>(
+    mut handler: Box<Handler<Inner, B>>,
+    id: RecordId,
+    span: &Span,
+) -> Result<Admitted<T>, Rejection>
 where
-    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
+    Box<Handler<Inner, B>>: Work<Output = T>,
 {
-    let Intake { call, key_in_head, looks_in_body } = intake;
-    let mut key = key_in_head?;
-    let mut name = |key: &Key| -> Result<RecordId, Rejection> {
-        let id = config.record_id(head, &key.text()?)?;
-        *echo = Some(key.0.clone());
-        Ok(id)
+    let incoming = &mut handler.request;
+    let config = incoming.config.clone();
+    let reading = config.engine.first_reading(&id).await?;
+    let request = incoming.describe(&id, reading.request()).await?;
+    let outer = incoming.head.extensions.get::<Attempt>().cloned();
+    let is_locked_outside = outer.as_ref().is_some_and(|it| nesting::is_locked_by(it, &id));
+    let has_mode = config.engine.settings().mode != Mode::Lease;
+    let route = has_mode.then(|| Route::of(&incoming.head).to_string());
+    let operation = Operation {
+        resumes: incoming.head.extensions.remove().map(Resumption::arrive),
+        kept_request: incoming.keep(&id),
+        id,
+        request,
+        reading,
+        fingerprinter: &config.fingerprinter,
+        span,
+        origin: Origin { outer, layer: Some(config.clone()), route, is_dry_run: false },
     };
-    let mut id = key.as_ref().map(&mut name).transpose()?;
-    // An HTTP request whose body may hold no key is refused only once one is found there.
-    let is_checked_later = looks_in_body && id.is_none() && matches!(call, Call::Http);
-    if !is_checked_later {
-        call.check_head(&head.headers)?;
+    if is_locked_outside {
+        Box::pin(nesting::admit_inside_a_transaction(&config.engine, operation, handler)).await
+    } else {
+        config.engine.admit(operation, handler).await
     }
-
-    // Before the body is read, since the outer layer's limits are the ones that apply to it.
-    if !looks_in_body
-        && let (Some(id), Some(key)) = (&mut id, &key)
-        && is_in_question(head, key)
-        && !Box::pin(is_this_layers(config, head, key, id)).await?
-    {
-        return Ok(None);
-    }
-
-    let is_fingerprinted = id.is_some() && head.extensions.get::<BodyDigest>().is_none();
-    if is_fingerprinted || looks_in_body {
-        config.take_body(head, body, call, !looks_in_body).await?;
-    }
-    if is_fingerprinted {
-        call.check_body(body.bytes())?;
-    }
-    if looks_in_body {
-        config.key_source.find_in_body(
-            (head, body.bytes()),
-            call.protocol(),
-            &config.fingerprinter,
-            &mut key,
-        )?;
-        id = key.as_ref().map(name).transpose()?;
-        if is_checked_later && id.is_some() {
-            call.check_head(&head.headers)?;
-        }
-        if let (Some(id), Some(key)) = (&mut id, &key)
-            && is_in_question(head, key)
-            && !Box::pin(is_this_layers(config, head, key, id)).await?
-        {
-            return Ok(None);
-        }
-    }
-    if head.extensions.get().is_some_and(|it: &Resumption| id.as_ref() != Some(&it.id)) {
-        return Err(engine::misconfigured(
-            "the finisher's request does not have the namespace, scope and key that it was recorded with; \
-             keep the headers and the caller that they come from",
-        ));
-    }
-    if id.is_none() && config.requires_key_of(head) {
-        return Err(config.key_missing());
-    }
-    Ok(id)
-}
-
-/// Whether the request may belong to another record or another layer, which is rare.
-fn is_in_question(head: &Parts, key: &Key) -> bool {
-    key.may_be_respelled() || head.extensions.get::<Attempt>().is_some()
-}
-
-/// Settles which record `key` names, and says whether this layer is the one to claim it.
-async fn is_this_layers(
-    config: &Arc<Config>,
-    head: &Parts,
-    key: &Key,
-    id: &mut RecordId,
-) -> Result<bool, Rejection> {
-    if let Some(earlier) = earlier_record(config, head, key).await? {
-        *id = earlier;
-    }
-    match head.extensions.get() {
-        Some(outer) => Ok(!config.is_claimed_outside(id, head, outer).await?),
-        None => Ok(true),
-    }
-}
-
-/// The record that `key` has under one of its earlier spellings, if any.
-async fn earlier_record(
-    config: &Config,
-    head: &Parts,
-    key: &Key,
-) -> Result<Option<RecordId>, Rejection> {
-    let ids = key.earlier_spellings().map(|it| Ok((it, config.record_id(head, it)?)));
-    for (spelling, id) in ids.collect::<Result<Vec<_>, Rejection>>()? {
-        // During a deploy, an older replica would look for this request's record here, and find none.
-        let is_taken = if key.joined() == Some(spelling) && !config.observes(head) {
-            !config.engine.raise_barrier(&id).await?
-        } else {
-            config.engine.has_record(&id).await?
-        };
-        if is_taken {
-            return Ok(Some(id));
-        }
-    }
-    Ok(None)
 }
 
 fn with_echo<B>(mut response: Response<B>, key: Option<HeaderValue>, call: Call) -> Response<B> {
@@ -246,7 +149,7 @@ mod tests {
     /// Each keyed request allocates this future and moves it into place, which is why rare paths are boxed.
     #[test]
     fn the_future_of_a_keyed_request_stays_small() {
-        fn size<F>(_: impl FnOnce(Arc<Config>, Box<Handler<Inner, String>>, Intake) -> F) -> usize {
+        fn size<F>(_: impl FnOnce(Box<Handler<Inner, String>>, Intake) -> F) -> usize {
             size_of::<F>()
         }
         let size = size(serve);

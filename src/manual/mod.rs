@@ -4,11 +4,16 @@
 //! |---|---|
 //! | Start | [`tutorial`], [`glossary`] |
 //! | Protect routes | [`layer_order`], [`keys`], [`stores`], [`drivers`] |
-//! | Survive a crash | [`outcomes`], [`steps`], [`transactions`], [`testing`] |
+//! | Survive a crash | [`outcomes`], [`steps`], [`waiting`], [`undoing`], [`transactions`], [`testing`] |
 //! | Fit a protocol | [`grpc`], [`streams`], [`webhooks_and_queues`], [`recipes`], [`dialects`], [`client`] |
-//! | Go live | [`security`], [`rollout`], [`upgrading`], [`runbook`] |
-//! | Look something up | [`configuration`], [`errors`], [`decisions`], [`guarantees`], [`performance`], [`sandbox`] |
-//! | Work on the crate | [`formats`], [`architecture`] |
+//! | Go live | [`security`], [`rollout`], [`runbook`] |
+//! | Look something up | [`configuration`], [`errors`], [`decisions`], [`guarantees`] |
+//!
+//! # For maintainers
+//!
+//! The package's `docs` directory also has the stored formats (`formats.md`), the design
+//! (`architecture.md`), a server to try things on (`sandbox.md`), and the measurements with their
+//! methods (`performance.md`, `evidence.md`). `CHANGELOG.md` has the steps of each upgrade.
 
 /// Makes a module of each page in `docs`. Every page is rendered, and its snippets are compiled as
 /// doctests if the features that they need are on.
@@ -27,25 +32,20 @@ macro_rules! pages {
 }
 
 pages! {
-    architecture: "architecture.md";
     client: "client.md" needs "reqwest-0-13";
     configuration: "configuration.md";
     decisions: "decisions.md";
     dialects: "dialects.md" needs "utoipa-6";
-    drivers: "drivers.md" needs "axum", "deadpool-postgres-0-15", "diesel-async-0-10", "_sea-orm-tests";
     errors: "errors.md";
-    formats: "formats.md";
     glossary: "glossary.md";
     grpc: "grpc.md" needs "grpc";
     guarantees: "guarantees.md";
     keys: "keys.md";
     layer_order: "layer-order.md";
     outcomes: "outcomes.md";
-    performance: "performance.md";
     recipes: "recipes.md";
     rollout: "rollout.md";
     runbook: "runbook.md";
-    sandbox: "sandbox.md";
     security: "security.md" needs "sealing";
     steps: "steps.md";
     stores: "stores.md" needs "postgres", "redis", "sqlite";
@@ -53,10 +53,30 @@ pages! {
     testing: "testing.md";
     transactions: "transactions.md" needs "axum", "postgres";
     tutorial: "tutorial.md" needs "axum", "sealing", "sqlite", "testing";
-    upgrading: "upgrading.md";
+    undoing: "undoing.md" needs "axum";
+    waiting: "waiting.md" needs "axum";
     webhooks_and_queues: "webhooks-and-queues.md";
 }
 
+// The `e2e` package compiles this page's snippets, which need SeaORM's derives.
+#[cfg(not(doctest))]
+#[doc = include_str!("links.md")]
+#[doc = include_str!("../../docs/drivers.md")]
+pub mod drivers {}
+
+/// Pages that are not rendered here, but whose snippets are compiled.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-mod readme {}
+mod unrendered {
+    #[doc = include_str!("../../README.md")]
+    mod readme {}
+    #[doc = include_str!("../../docs/architecture.md")]
+    mod architecture {}
+    #[doc = include_str!("../../docs/evidence.md")]
+    mod evidence {}
+    #[doc = include_str!("../../docs/formats.md")]
+    mod formats {}
+    #[doc = include_str!("../../docs/performance.md")]
+    mod performance {}
+    #[doc = include_str!("../../docs/sandbox.md")]
+    mod sandbox {}
+}

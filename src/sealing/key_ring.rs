@@ -7,7 +7,6 @@ use chacha20poly1305::{AeadInOut, KeyInit, XChaCha20Poly1305};
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
-use super::SEALED;
 use crate::{fingerprint::Fingerprint, store::RecordId, wire::Malformed};
 
 const KEY_LEN: usize = 32;
@@ -25,7 +24,8 @@ const TAG_LEN: usize = 16;
 /// use tower_idempotency::{IdempotencyLayer, KeyRing, MemoryStore, Scope};
 ///
 /// let keys: KeyRing = std::env::var("IDEMPOTENCY_KEYS")?.parse()?;
-/// let layer = IdempotencyLayer::new(MemoryStore::new(), Scope::header("x-tenant-id")).seal(keys);
+/// # #[derive(Clone)] struct User(u64);
+/// let layer = IdempotencyLayer::new(MemoryStore::new(), Scope::extension(|user: &User| user.0)).seal(keys);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 ///
@@ -55,10 +55,11 @@ impl KeyRing {
         if keys.is_empty() { Err(InvalidKeyRing(Flaw::Empty)) } else { Ok(Self(keys)) }
     }
 
-    pub(super) fn seal(&self, id: &RecordId, record: &[u8]) -> Bytes {
+    /// Gives the byte `format`, and then the sealed record.
+    pub(super) fn seal(&self, format: u8, id: &RecordId, record: &[u8]) -> Bytes {
         let (key, mut nonce) = (&self.0[0], [0; NONCE_LEN]);
         getrandom::fill(&mut nonce).expect("the operating system gives no random numbers");
-        let mut sealed = [&[SEALED], &key.id[..], &nonce, record, &[0; TAG_LEN]].concat();
+        let mut sealed = [&[format], &key.id[..], &nonce, record, &[0; TAG_LEN]].concat();
         let (text, room_for_tag) = sealed[1 + KEY_ID_LEN + NONCE_LEN..].split_at_mut(record.len());
         let tag =
             key.cipher.encrypt_inout_detached(&nonce.into(), id.as_str().as_bytes(), text.into());
@@ -69,7 +70,8 @@ impl KeyRing {
 
     /// `None` if the record was not sealed under a key of this ring.
     pub(super) fn open(&self, id: &RecordId, sealed: &[u8]) -> Option<Result<Bytes, Malformed>> {
-        let (key, rest) = self.0.iter().find_map(|key| Some((key, key.strip_header(sealed)?)))?;
+        let (key, rest) =
+            self.0.iter().find_map(|key| Some((key, sealed.strip_prefix(&key.id)?)))?;
         let open = || {
             let (&nonce, rest) = rest.split_first_chunk::<NONCE_LEN>()?;
             let (text, &tag) = rest.split_last_chunk::<TAG_LEN>()?;
@@ -81,8 +83,8 @@ impl KeyRing {
         Some(open().ok_or(Malformed("its sealed bytes were changed, or belong to another record")))
     }
 
-    pub(super) fn has_sealed_with_first_key(&self, stored: &[u8]) -> bool {
-        self.0[0].strip_header(stored).is_some()
+    pub(super) fn has_sealed_with_first_key(&self, sealed: &[u8]) -> bool {
+        sealed.starts_with(&self.0[0].id)
     }
 
     /// The id goes in, so that what a client learns under its own keys says nothing about others'.
@@ -104,10 +106,6 @@ impl Key {
             cipher: XChaCha20Poly1305::new(&derive("tower-idempotency sealing 1")),
             fingerprints: hmac(&derive("tower-idempotency keyed fingerprint 1")),
         }
-    }
-
-    fn strip_header<'a>(&self, stored: &'a [u8]) -> Option<&'a [u8]> {
-        stored.strip_prefix(&[SEALED])?.strip_prefix(&self.id)
     }
 }
 

@@ -11,8 +11,7 @@ pub use self::key_ring::{InvalidKeyRing, KeyRing};
 use self::without_the_feature::KeyRing;
 use crate::{fingerprint::Fingerprint, store::RecordId, wire::Malformed};
 
-/// The first byte of a sealed record, where any other has its format version. A release without
-/// sealing finds the record unreadable, and so never runs its key.
+/// The first byte of a sealed record, where any other has its format version.
 const SEALED: u8 = 2;
 
 /// An engine's keys. By default it has none, and nothing is sealed.
@@ -29,23 +28,23 @@ impl Keys {
     }
 
     pub(crate) fn seal(&self, id: &RecordId, record: Bytes) -> Bytes {
-        self.rings().next().map(|ring| ring.seal(id, &record)).unwrap_or(record)
+        self.rings().next().map(|ring| ring.seal(SEALED, id, &record)).unwrap_or(record)
     }
 
     /// The record inside `stored`, which need not be sealed.
     pub(crate) fn open(&self, id: &RecordId, stored: &Bytes) -> Result<Bytes, Malformed> {
-        if stored.first() != Some(&SEALED) {
-            return Ok(stored.clone());
-        }
-        let opened = self.rings().find_map(|ring| ring.open(id, stored));
+        let [SEALED, sealed @ ..] = &stored[..] else { return Ok(stored.clone()) };
+        let opened = self.rings().find_map(|ring| ring.open(id, sealed));
         opened.unwrap_or(Err(Malformed(
             "it has format version 2, and is sealed under a key that this replica does not have",
         )))
     }
 
     /// Whether writing `stored` again would seal it under another key, or for the first time.
+    #[cfg(feature = "sealing")]
     pub(crate) fn would_reseal(&self, stored: &[u8]) -> bool {
-        self.rings().next().is_some_and(|ring| !ring.has_sealed_with_first_key(stored))
+        let Some(ring) = self.rings().next() else { return false };
+        !matches!(stored, [SEALED, sealed @ ..] if ring.has_sealed_with_first_key(sealed))
     }
 
     /// The fingerprint as clients and operators see it.
@@ -69,15 +68,11 @@ mod without_the_feature {
     pub(crate) enum KeyRing {}
 
     impl KeyRing {
-        pub(super) fn seal(&self, _: &RecordId, _: &[u8]) -> Bytes {
+        pub(super) fn seal(&self, _: u8, _: &RecordId, _: &[u8]) -> Bytes {
             match *self {}
         }
 
         pub(super) fn open(&self, _: &RecordId, _: &[u8]) -> Option<Result<Bytes, Malformed>> {
-            match *self {}
-        }
-
-        pub(super) fn has_sealed_with_first_key(&self, _: &[u8]) -> bool {
             match *self {}
         }
 

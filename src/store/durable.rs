@@ -51,13 +51,3 @@ impl StoreError {
         tracing::warn!(error = self.source(), "{consequence}");
     }
 }
-
-/// Logs and counts a loss of data, with what showed it.
-pub(super) fn report_loss(evidence: &str) {
-    tracing::error!(
-        "the idempotency store has lost data: {evidence}, as after a flush, a restart without \
-         persistence, a failover or a restored backup; the keys of the lost records will run again"
-    );
-    #[cfg(feature = "metrics")]
-    metrics::counter!("idempotency_lost_data_total", "what" => "marker").increment(1);
-}

@@ -69,6 +69,26 @@ impl fmt::Debug for Opaque {
     }
 }
 
+/// One of the few groups into which unsettled entries are sorted, so that each can be listed and counted
+/// without reading the others. What a group means is the engine's business.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Group(u8);
+
+impl Group {
+    /// How many groups there are. They are numbered from zero, which is the default one.
+    pub const COUNT: u8 = 8;
+
+    /// The group with this number, if there is one.
+    pub const fn new(number: u8) -> Option<Self> {
+        if number < Self::COUNT { Some(Self(number)) } else { None }
+    }
+
+    /// The number for a store to keep.
+    pub const fn number(self) -> u8 {
+        self.0
+    }
+}
+
 /// A record on its way into a store.
 #[derive(Clone, Debug)]
 pub struct Write {
@@ -80,7 +100,7 @@ pub struct Write {
 
 #[derive(Clone, Copy, Debug)]
 enum Life {
-    Unsettled,
+    Unsettled { group: Group, due_in: Option<Duration> },
     Settled(Option<Duration>),
 }
 
@@ -88,9 +108,23 @@ impl Write {
     /// The longest time to live, which every store's clock arithmetic can hold.
     const MAX_TIME_TO_LIVE: Duration = Duration::from_secs(1000 * 365 * 24 * 60 * 60);
 
-    /// An in-flight or unknown record, which never expires.
+    /// A record whose operation has not ended, which never expires. It is in the default group, and due
+    /// at once.
     pub fn unsettled(bytes: Bytes, version: Version) -> Self {
-        Self { bytes: Opaque(bytes), version, life: Life::Unsettled, send_by: None }
+        Self::scheduled(bytes, version, Group::default(), Some(Duration::ZERO))
+    }
+
+    /// An unsettled record in `group`, which is [due](super::Store::due) `due_in` after it is written,
+    /// or never.
+    pub fn scheduled(
+        bytes: Bytes,
+        version: Version,
+        group: Group,
+        due_in: Option<Duration>,
+    ) -> Self {
+        let due_in = due_in.map(|time| time.min(Self::MAX_TIME_TO_LIVE));
+        let life = Life::Unsettled { group, due_in };
+        Self { bytes: Opaque(bytes), version, life, send_by: None }
     }
 
     /// A settled record, which expires `time_to_live` after it is written, or never.
@@ -127,14 +161,32 @@ impl Write {
 
     /// Whether [`Query::unsettled_only`](super::Query::unsettled_only) lists the entry.
     pub fn is_unsettled(&self) -> bool {
-        matches!(self.life, Life::Unsettled)
+        matches!(self.life, Life::Unsettled { .. })
+    }
+
+    /// The group of an unsettled entry. It replaces any earlier one, and a settled entry has none.
+    pub fn group(&self) -> Option<Group> {
+        match self.life {
+            Life::Unsettled { group, .. } => Some(group),
+            Life::Settled(_) => None,
+        }
+    }
+
+    /// How long after this write the entry is [due](super::Store::due), at most 1,000 years; `None` is
+    /// never, as for every settled entry. It replaces any earlier due time. A store with a coarser
+    /// clock rounds up.
+    pub fn due_in(&self) -> Option<Duration> {
+        match self.life {
+            Life::Unsettled { due_in, .. } => due_in,
+            Life::Settled(_) => None,
+        }
     }
 
     /// How long after this write the entry expires, at most 1,000 years; `None` is never. It
     /// replaces any earlier expiry. A store with a coarser clock rounds up.
     pub fn time_to_live(&self) -> Option<Duration> {
         match self.life {
-            Life::Unsettled => None,
+            Life::Unsettled { .. } => None,
             Life::Settled(time_to_live) => time_to_live,
         }
     }

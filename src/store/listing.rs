@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use super::{Entry, RecordId};
+use super::{Entry, Group, RecordId};
 use crate::key::InvalidName;
 
 /// Which entries [`Store::list`](super::Store::list) returns.
@@ -10,6 +10,7 @@ use crate::key::InvalidName;
 pub struct Query {
     prefix: String,
     unsettled_only: bool,
+    group: Option<Group>,
     limit: NonZeroUsize,
     cursor: Option<Vec<u8>>,
 }
@@ -26,7 +27,7 @@ impl Query {
         limit: NonZeroUsize,
     ) -> Result<Self, InvalidName> {
         let prefix = RecordId::prefix(namespace, scope, 0)?;
-        Ok(Self { prefix, unsettled_only: false, limit, cursor: None })
+        Ok(Self { prefix, unsettled_only: false, group: None, limit, cursor: None })
     }
 
     /// Sets whether settled entries are left out.
@@ -36,7 +37,14 @@ impl Query {
         self
     }
 
-    /// Continues from [`Page::next`].
+    /// Asks only for the unsettled entries of one group.
+    #[must_use]
+    pub fn with_group(mut self, group: Group) -> Self {
+        (self.unsettled_only, self.group) = (true, Some(group));
+        self
+    }
+
+    /// Continues from [`Page::next`] or [`DuePage::next`].
     #[must_use]
     pub fn with_cursor(mut self, cursor: Option<Vec<u8>>) -> Self {
         self.cursor = cursor;
@@ -51,6 +59,11 @@ impl Query {
     /// Whether settled entries are left out.
     pub fn unsettled_only(&self) -> bool {
         self.unsettled_only
+    }
+
+    /// The one group that is asked for. A store that keeps no groups lists all that is unsettled.
+    pub fn group(&self) -> Option<Group> {
+        self.group
     }
 
     /// The most entries that the page may have; at least 1.
@@ -80,6 +93,30 @@ impl Page {
     /// The entries.
     pub fn entries(&self) -> &[(RecordId, Entry)] {
         &self.entries
+    }
+
+    /// The cursor of the next page, or `None` on the last.
+    pub fn next(&self) -> Option<&[u8]> {
+        self.next.as_deref()
+    }
+}
+
+/// One page of the ids that are due. It may be short, even empty, and still not be the last.
+#[derive(Clone, Debug)]
+pub struct DuePage {
+    pub(crate) ids: Vec<RecordId>,
+    pub(crate) next: Option<Vec<u8>>,
+}
+
+impl DuePage {
+    /// A page, with the cursor of the next one unless it is the last.
+    pub fn new(ids: Vec<RecordId>, next: Option<Vec<u8>>) -> Self {
+        Self { ids, next }
+    }
+
+    /// The ids.
+    pub fn ids(&self) -> &[RecordId] {
+        &self.ids
     }
 
     /// The cursor of the next page, or `None` on the last.

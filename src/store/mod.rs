@@ -9,9 +9,8 @@ pub mod conformance;
 mod durable;
 mod entry;
 mod error;
+mod id;
 mod listing;
-#[cfg(feature = "redis")]
-mod marker;
 mod memory;
 #[cfg(feature = "postgres-core")]
 pub mod postgres;
@@ -23,6 +22,8 @@ mod sql;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 mod transactional;
+#[cfg(any(feature = "postgres-core", feature = "redis", feature = "sqlite"))]
+mod witness;
 
 use std::{sync::Arc, time::Duration};
 
@@ -39,15 +40,15 @@ pub use self::redis_store::{RedisOptions, RedisStore};
 #[cfg(feature = "sqlite")]
 pub use self::sqlite::SqliteStore;
 pub use self::{
-    entry::{Entry, InvalidVersion, Version, Write, Written},
+    entry::{Entry, Group, InvalidVersion, Version, Write, Written},
     error::StoreError,
-    listing::{Page, Query},
+    id::RecordId,
+    listing::{DuePage, Page, Query},
     memory::MemoryStore,
     transactional::{
         HandlerWrites, OpenTransaction, TransactionClaim, TransactionError, TransactionalStore,
     },
 };
-pub use crate::key::RecordId;
 
 /// Keeps records atomically.
 ///
@@ -104,6 +105,24 @@ pub trait Store: Send + Sync + 'static {
     /// An entry that matches from the first page to the last is listed exactly once. Listing
     /// unsettled entries must stay fast however many settled ones there are.
     async fn list(&self, query: &Query) -> Result<Page, StoreError>;
+
+    /// Returns a page of the ids under the query's prefix whose [due time](Write::due_in) has come. An
+    /// unsettled entry that was written without one is due.
+    ///
+    /// Recovery calls this on every pass, so it must cost what is due, and next to nothing when nothing
+    /// is. It may list an id that is no longer due. `None`, the default, says that the store keeps no
+    /// due times: recovery then lists all that is unsettled.
+    async fn due(&self, query: &Query) -> Result<Option<DuePage>, StoreError> {
+        let _ = query;
+        Ok(None)
+    }
+
+    /// Counts the unsettled entries of the query's namespace and [group](Query::group), without reading
+    /// them. It may stop at the query's limit. `None`, the default, says that the store cannot.
+    async fn count(&self, query: &Query) -> Result<Option<u64>, StoreError> {
+        let _ = query;
+        Ok(None)
+    }
 
     /// Reclaims the space of expired entries, and returns how many it removed.
     ///
@@ -164,6 +183,14 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn list<'a: 'f, 'b: 'f, 'f>(&'a self, query: &'b Query) -> Call<'f, Page> {
         S::list(self, query)
+    }
+
+    fn due<'a: 'f, 'b: 'f, 'f>(&'a self, query: &'b Query) -> Call<'f, Option<DuePage>> {
+        S::due(self, query)
+    }
+
+    fn count<'a: 'f, 'b: 'f, 'f>(&'a self, query: &'b Query) -> Call<'f, Option<u64>> {
+        S::count(self, query)
     }
 
     fn purge<'a: 'f, 'f>(&'a self) -> Call<'f, u64> {

@@ -1,38 +1,24 @@
-//! Runs a test once for each point at which its operation could crash.
+//! Runs a test once for each point at which its operation could crash, or hear from outside.
 
-use std::{
-    any::Any,
-    fmt::Display,
-    future::poll_fn,
-    panic::{AssertUnwindSafe, resume_unwind},
-    pin::pin,
-    sync::Arc,
-    time::Duration,
-};
+use std::{any::Any, panic::AssertUnwindSafe, sync::Arc};
 
-use bytes::{BufMut, Bytes};
 use futures_util::FutureExt;
-use http::{Request, Response};
-use http_body::Body;
-use tower_service::Service;
 
 use super::{
-    points::{Crash, Points},
-    store::{Controls, TestStore},
+    Run,
+    events::{Events, Kind, Moved, Timing},
+    points::Points,
+    store::Controls,
 };
-use crate::{BoxError, Code, Rejection, Store, headers::IDEMPOTENT_REPLAYED};
-
-const MAX_TRIES: usize = 10;
-
-/// Longer than any lease, quiet period or cool-down.
-const BETWEEN_TRIES: Duration = Duration::from_hours(365 * 24);
+use crate::engine::routes::{Routes, SHARED_ROUTES};
 
 /// Calls `test` once without a crash, and then once for each point at which its operation could crash:
 /// just before and just after each write to the store, and at each [`Run::point`]. Gives the number of
 /// those points.
 ///
 /// `test` sets up afresh, builds the application on [`Run::store`], drives it with [`Run::send`] or
-/// [`Run::retry`], and asserts that each effect has happened once.
+/// [`Run::retry`], and asserts that each effect has happened once. Each [`Run::signal`] and [`Run::cancel`]
+/// adds further runs.
 ///
 /// ```
 /// use axum::{Router, http::Request, routing::post};
@@ -47,10 +33,11 @@ const BETWEEN_TRIES: Duration = Duration::from_hours(365 * 24);
 ///         let mail = async |key: &str| Ok::<_, ()>(mailer.lock().unwrap().insert(key.to_owned()));
 ///         steps.repeatable("mail", mail).await.map(drop)
 ///     };
-///     let layer = IdempotencyLayer::new(run.store(MemoryStore::new()), Scope::header("x-tenant-id"));
+/// # #[derive(Clone)] struct User(u64);
+///     let layer = IdempotencyLayer::new(run.store(MemoryStore::new()), Scope::extension(|user: &User| user.0));
 ///     let app: Router = Router::new().route("/invitations", post(invite)).layer(layer.resumable());
 ///
-///     let request = Request::post("/invitations").header("x-tenant-id", "acme").header("idempotency-key", "k");
+///     let request = Request::post("/invitations").extension(User(7)).header("idempotency-key", "k");
 ///     assert_eq!(run.send(app, request.body(String::new()).unwrap()).await.status(), 200);
 ///     assert_eq!(sent.lock().unwrap().len(), 1);
 /// })
@@ -60,125 +47,88 @@ const BETWEEN_TRIES: Duration = Duration::from_hours(365 * 24);
 ///
 /// # Panics
 ///
-/// At the first run in which `test` panics, with the point of that run's crash. Also if there is no point
-/// to crash at, since the test would then show nothing.
-pub async fn crash_at_every_point(mut test: impl AsyncFnMut(Run)) -> usize {
-    let mut run_once = async |target| {
-        let run =
-            Run(Arc::new(Controls { points: Points::crashing_at(target), ..Controls::default() }));
-        if let Err(panic) = AssertUnwindSafe(test(run.clone())).catch_unwind().await {
-            let when = match target.zip(run.0.points.crash()) {
-                Some((number, place)) => format!("after a crash at point {number}, {place}"),
-                None => "without any crash".into(),
-            };
-            panic!("the test failed {when}:\n{}", message_of(&*panic));
-        }
-        run.0.points.passed()
-    };
+/// At the first run in which `test` panics, with the point of that run's crash, signal or cancel. Also if
+/// there is no point to crash at, since the test would then show nothing.
+pub async fn crash_at_every_point(test: impl AsyncFnMut(Run)) -> usize {
+    let mut harness = Harness { test, routes: Arc::default(), events: Vec::new() };
     assert!(
-        run_once(None).await > 0,
+        harness.reaches(1, None, None).await,
         "there was no point to crash at: build the application on `run.store(..)`, and give \
          `run.send(..)` a request with an idempotency key"
     );
-    // The writes of steps that run side by side can differ from run to run, so no count is relied on.
-    let mut points = 0;
-    while run_once(Some(points + 1)).await > points {
-        points += 1;
+    // The runs without a crash come first, since their failures are the easiest to understand.
+    let mut courses = Vec::new();
+    for (event, kind) in harness.events.clone().into_iter().enumerate() {
+        let moved = |timing| Some(Moved { event, timing });
+        if kind == Kind::Signal {
+            harness.reaches(1, moved(Timing::Never), None).await;
+            courses.push((1, moved(Timing::Never)));
+        }
+        let mut point = 1;
+        while harness.reaches(point, moved(Timing::At(point)), None).await {
+            harness.reaches(point, moved(Timing::TwiceFrom(point)), None).await;
+            // A crash at the event's own point comes first, so the event meets a process that is down.
+            courses.push((point, moved(Timing::At(point))));
+            point += 1;
+        }
+    }
+    let points = harness.crash_from(1, None).await;
+    for (first, moved) in courses {
+        harness.crash_from(first, moved).await;
     }
     points
 }
 
-/// One run of a test under [`crash_at_every_point`], with at most one crash.
-#[derive(Clone, Debug)]
-pub struct Run(Arc<Controls>);
+struct Harness<Test> {
+    test: Test,
+    routes: Arc<Routes>,
+    /// The events that the test gave in its latest run.
+    events: Vec<Kind>,
+}
 
-impl Run {
-    /// Wraps the store that the application is to use. Its records must be new in each run, so use an
-    /// empty store or a new key.
-    pub fn store<S: Store>(&self, store: S) -> TestStore<S> {
-        TestStore::under(self.0.clone(), store)
+impl<Test: AsyncFnMut(Run)> Harness<Test> {
+    /// Crashes at each point from `first` on, and gives the last.
+    async fn crash_from(&mut self, first: usize, moved: Option<Moved>) -> usize {
+        // The writes of steps that run side by side can differ from run to run, so no count is relied on.
+        let mut point = first;
+        while self.reaches(point, moved, Some(point)).await {
+            point += 1;
+        }
+        point - 1
     }
 
-    /// Sends `request` until its operation has ended, and gives the last response. It is sent again after
-    /// the crash, after a 5xx that was not stored, and when the layer says to retry.
-    ///
-    /// # Panics
-    ///
-    /// As [`retry`](Self::retry) does.
-    pub async fn send<App, In, Out>(&self, mut app: App, request: Request<In>) -> Response<Bytes>
-    where
-        App: Service<Request<In>, Response = Response<Out>, Error: Into<BoxError>>,
-        In: Clone,
-        Out: Body<Error: Into<BoxError>>,
-    {
-        self.retry(async || -> Result<_, BoxError> {
-            poll_fn(|cx| app.poll_ready(cx)).await.map_err(Into::into)?;
-            let (head, body) = app.call(request.clone()).await.map_err(Into::into)?.into_parts();
-            let body = read(body).await.map_err(Into::into)?;
-            let is_final = match head.extensions.get::<Rejection>() {
-                Some(it) => it.retry_after().is_none() && it.code() != Code::ReconcileRequired,
-                None if head.headers.contains_key(IDEMPOTENT_REPLAYED) => true,
-                None => !head.status.is_server_error(),
+    /// Runs the test once, and gives whether its operation got as far as `point`.
+    async fn reaches(&mut self, point: usize, moved: Option<Moved>, crash: Option<usize>) -> bool {
+        let (points, events) = (Points::crashing_at(crash), Events::new(moved));
+        let controls = Arc::new(Controls { points, events, ..Controls::default() });
+        let test = async { (self.test)(Run(controls.clone())).await };
+        let test = SHARED_ROUTES.scope(self.routes.clone(), test);
+        let result = AssertUnwindSafe(test).catch_unwind().await;
+        self.events = controls.events.take_kinds();
+
+        if let Err(panic) = result {
+            let points = &controls.points;
+            let crash = match crash.and_then(|point| points.describe(point)) {
+                Some(point) => format!("after a crash at {point}"),
+                None => "without any crash".into(),
             };
-            match is_final {
-                true => Ok(Response::from_parts(head, body)),
-                false => Err(format!("{} {}", head.status, String::from_utf8_lossy(&body)).into()),
-            }
-        })
-        .await
-    }
-
-    /// Calls `operation` until it gives `Ok` and leaves no record unsettled. Use it for a job, a gRPC client,
-    /// or a client with rules of its own. Between tries, every lease, quiet period and cool-down passes.
-    ///
-    /// # Panics
-    ///
-    /// If ten tries are not enough, as when the operation waits for an operator.
-    pub async fn retry<T, E: Display>(
-        &self,
-        mut operation: impl AsyncFnMut() -> Result<T, E>,
-    ) -> T {
-        let Controls { points, clock, .. } = &*self.0;
-        let mut last = String::new();
-        for _ in 0..MAX_TRIES {
-            points.begin_try();
-            let result = AssertUnwindSafe(operation()).catch_unwind().await;
-            match (result, points.end_try()) {
-                (Err(panic), _) if !panic.is::<Crash>() => resume_unwind(panic),
-                (Ok(Ok(value)), true) => match points.an_unsettled_id() {
-                    Some(id) => last = left_unsettled(id.key()),
-                    None => return value,
-                },
-                (Ok(Err(error)), true) => last = format!("gave: {error}"),
-                // Nobody hears from a process that has crashed.
-                _ => {}
-            }
-            clock.skip(BETWEEN_TRIES);
+            let event = moved.and_then(|moved| self.describe(moved, points)).unwrap_or_default();
+            panic!("the test failed {crash}{event}:\n{}", message_of(&*panic));
         }
-        panic!("the operation had not ended after {MAX_TRIES} tries. The last one {last}");
+        controls.points.passed() >= point
     }
 
-    /// Adds a point to crash at. Call it from a fake, between two effects of one step, with no lock held.
-    pub fn point(&self, name: &str) {
-        self.0.points.pass(format!("named {name:?}")).unwrap_or_else(|crash| crash.unwind());
+    fn describe(&self, Moved { event, timing }: Moved, points: &Points) -> Option<String> {
+        let kind = *self.events.get(event)?;
+        let number = self.events[..=event].iter().filter(|&&it| it == kind).count();
+        let name = if kind == Kind::Signal { "signal" } else { "cancel" };
+        let when = match timing {
+            Timing::Never => "never came".into(),
+            Timing::At(point) => format!("came at {}", points.describe(point)?),
+            Timing::TwiceFrom(point) => format!("came twice, first at {}", points.describe(point)?),
+        };
+        Some(format!(", when {name} {number} {when}"))
     }
-}
-
-fn left_unsettled(key: &str) -> String {
-    format!(
-        "was answered, but left the key {key:?} interrupted or unknown. Once a step may have begun, a \
-         refusal ends the operation only if it is marked `Effect::Committed`."
-    )
-}
-
-async fn read<B: Body>(body: B) -> Result<Bytes, B::Error> {
-    let (mut body, mut bytes) = (pin!(body), Vec::new());
-    while let Some(frame) = poll_fn(|cx| body.as_mut().poll_frame(cx)).await {
-        if let Ok(data) = frame?.into_data() {
-            bytes.put(data);
-        }
-    }
-    Ok(bytes.into())
 }
 
 fn message_of(panic: &(dyn Any + Send)) -> &str {

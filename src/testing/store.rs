@@ -1,22 +1,26 @@
-//! A store that fails on command.
+//! A store that fails on command, and whose clock can be moved.
 
 use std::{
     any::Any,
+    collections::HashMap,
+    panic::{AssertUnwindSafe, resume_unwind},
     sync::{
-        Arc,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering::SeqCst},
     },
     time::Duration,
 };
 
 use async_trait::async_trait;
+use futures_util::{FutureExt, future::BoxFuture};
 
 use super::{
-    clock::Clock,
+    effects::Effects,
+    events::Events,
     points::{Crash, Points},
 };
 use crate::store::{
-    Entry, HandlerWrites, OpenTransaction, Page, Query, RecordId, Store, StoreError,
+    DuePage, Entry, HandlerWrites, OpenTransaction, Page, Query, RecordId, Store, StoreError,
     TransactionClaim, TransactionError, TransactionalStore, Version, Write, Written,
 };
 
@@ -33,7 +37,11 @@ pub struct TestStore<S> {
 pub(super) struct Controls {
     pub(super) clock: Clock,
     pub(super) points: Points,
+    pub(super) events: Events,
+    pub(super) effects: Effects,
     pub(super) is_down: AtomicBool,
+    /// Inside an attempt, the engine would take an event's panic for the handler's.
+    pub(super) events_panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl<S: Store> TestStore<S> {
@@ -69,12 +77,14 @@ impl<S: Store> TestStore<S> {
         write: &Write,
     ) -> Result<Written, StoreError> {
         self.controls.before(id, write).unwrap_or_else(|crash| crash.unwind());
+        self.controls.deliver_within_try().await;
         let written = match expected {
             None => self.reach()?.insert(id, write).await?,
             Some(expected) => self.reach()?.replace(id, expected, write).await?,
         };
         if let Written::Applied = written {
             self.controls.after(id, write);
+            self.controls.deliver_within_try().await;
         }
         Ok(self.controls.clock.shift_mismatch(written))
     }
@@ -101,6 +111,40 @@ impl Controls {
         let passed = self.points.pass_write("after", id, write);
         self.points.stored(id, Some(write));
         passed.unwrap_or_else(|crash| crash.unwind());
+    }
+
+    /// Call it only outside a transaction, whose locks the event might wait for.
+    async fn deliver_within_try(self: &Arc<Self>) {
+        if self.points.is_trying() {
+            self.deliver_due().await;
+        }
+    }
+
+    /// Gives whether an event was due.
+    pub(super) async fn deliver_due(self: &Arc<Self>) -> bool {
+        let Some(event) = self.events.due(self.points.passed()) else { return false };
+        self.deliver(event).await;
+        true
+    }
+
+    /// The event has a task of its own, so that it ends even if the write that waits for it is dropped.
+    pub(super) async fn deliver(self: &Arc<Self>, event: BoxFuture<'static, ()>) {
+        self.points.set_outside(true);
+        let this = self.clone();
+        let _ = tokio::spawn(async move {
+            if let Err(panic) = AssertUnwindSafe(event).catch_unwind().await {
+                *this.events_panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
+            }
+            this.points.set_outside(false);
+        })
+        .await;
+    }
+
+    pub(super) fn raise_events_panic(&self) {
+        let panic = self.events_panic.lock().unwrap_or_else(PoisonError::into_inner).take();
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
     }
 }
 
@@ -146,6 +190,15 @@ impl<S: Store> Store for TestStore<S> {
         Ok(page)
     }
 
+    /// The index of the store inside knows nothing of a clock that has been moved.
+    async fn due(&self, _: &Query) -> Result<Option<DuePage>, StoreError> {
+        self.reach().map(|_| None)
+    }
+
+    async fn count(&self, query: &Query) -> Result<Option<u64>, StoreError> {
+        self.reach()?.count(query).await
+    }
+
     async fn purge(&self) -> Result<u64, StoreError> {
         self.reach()?.purge().await
     }
@@ -173,6 +226,7 @@ impl<S: TransactionalStore> TransactionalStore for TestStore<S> {
         claim: &Write,
     ) -> Result<TransactionClaim, StoreError> {
         self.controls.before(id, claim).unwrap_or_else(|crash| crash.unwind());
+        self.controls.deliver_within_try().await;
         Ok(match self.reach()?.claim_in_transaction(id, expected, claim).await? {
             TransactionClaim::Held(inner) => TransactionClaim::Held(self.watch(inner)),
             TransactionClaim::Lost(written) => {
@@ -212,10 +266,53 @@ impl OpenTransaction for Watched {
         }
         inner.commit(id, expected, record, writes).await?;
         controls.after(id, record);
+        controls.deliver_within_try().await;
         Ok(())
     }
 
     async fn rollback(self: Box<Self>) -> Result<(), TransactionError> {
         self.inner.rollback().await
+    }
+}
+
+/// Moves a store's clock forward, as its readers see it.
+#[derive(Debug, Default)]
+pub(super) struct Clock(Mutex<Skipped>);
+
+#[derive(Debug, Default)]
+struct Skipped {
+    so_far: Duration,
+    before_write: HashMap<Version, Duration>,
+}
+
+impl Clock {
+    pub(super) fn skip(&self, time: Duration) {
+        self.skipped().so_far += time;
+    }
+
+    /// Notes that the write of `version` is made now.
+    fn stamp(&self, version: Version) {
+        let skipped = &mut *self.skipped();
+        skipped.before_write.entry(version).or_insert(skipped.so_far);
+    }
+
+    fn shift(&self, entry: Entry) -> Entry {
+        let skipped = self.skipped();
+        let then = skipped.before_write.get(&entry.version()).copied().unwrap_or_default();
+        let (written_at, now) = (entry.written_at() + then, entry.now() + skipped.so_far);
+        Entry::new(entry.bytes().clone(), entry.version(), written_at, now)
+            .with_unsettled(entry.is_unsettled())
+            .with_expiry(entry.expires_at().map(|at| at + skipped.so_far))
+    }
+
+    fn shift_mismatch(&self, written: Written) -> Written {
+        match written {
+            Written::Mismatch(entry) => Written::Mismatch(entry.map(|entry| self.shift(entry))),
+            other => other,
+        }
+    }
+
+    fn skipped(&self) -> MutexGuard<'_, Skipped> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -81,7 +81,7 @@ async fn a_resolution_decides_what_the_retry_gets() {
 async fn jobs_and_grpc_calls_are_resolved_in_their_own_terms() {
     let (layer, routes, _live) = set_up().await;
     let run = async || {
-        let job = Job::json("acme", "job", "{}");
+        let job = Job::json("acme", "job", "{}").name("pay");
         layer.engine().run(job, async |_| Err::<u128, _>("timed out")).await.ok()
     };
     run().await;

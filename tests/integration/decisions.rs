@@ -74,3 +74,26 @@ fn evidence_that_is_not_of_this_contract_is_an_error_that_names_the_cause() {
     }
     assert!(decide_json("{}").unwrap_err().to_string().contains("contractVersion"));
 }
+
+#[test]
+fn waiting_and_cancelled_records_are_known_from_version_2() {
+    let (hash, other) = ("a".repeat(64), "b".repeat(64));
+    let waiting = |hash| json!({"state": "waiting", "requestHash": hash, "retryAfterMs": 1500});
+    for (record, expected) in [
+        (waiting(&hash), json!(["brake", "waiting", 1500])),
+        (waiting(&other), json!(["reject_conflict", "key_reused", null])),
+        (json!({"state": "cancelled"}), json!(["reject_conflict", "cancelled", null])),
+    ] {
+        let mut evidence =
+            json!({"contractVersion": 2, "key": "k", "requestHash": hash, "record": record});
+        let decision = decide(&evidence);
+        assert_eq!(json!(["verdict", "reason", "retryAfterMs"].map(|it| &decision[it])), expected);
+        evidence["contractVersion"] = json!(1);
+        assert!(
+            decide_json(&evidence.to_string())
+                .unwrap_err()
+                .to_string()
+                .contains("contractVersion 2")
+        );
+    }
+}

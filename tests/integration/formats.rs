@@ -194,8 +194,12 @@ async fn fields_of_a_later_release_survive_every_rewrite() {
 #[tokio::test]
 async fn a_record_that_is_cut_short_or_of_an_unknown_state_is_unreadable() {
     let whole = &golden()["committed"];
-    let unknown_state = [whole, &b"\x08\x07"[..]].concat();
-    for bytes in (0..whole.len()).map(|length| &whole[..length]).chain([&unknown_state[..]]) {
+    let [waits_without_journal, unknown_state] =
+        [7, 99].map(|state| [whole, &[8, state][..]].concat());
+    for bytes in (0..whole.len())
+        .map(|length| &whole[..length])
+        .chain([&waits_without_journal[..], &unknown_state])
+    {
         let layer = layer(MemoryStore::new());
         plant(layer.store(), "k", bytes).await;
         let read = layer.engine().operator().record("acme", "k").await;

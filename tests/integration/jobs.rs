@@ -13,7 +13,7 @@ use tower_idempotency::{
     },
 };
 
-use crate::support::{Fault, Faulty, Gate, on_every_store, secs};
+use crate::support::{Fault, Faulty, Gate, for_everything, on_every_store, secs};
 
 type Failure = JobError<&'static str>;
 
@@ -78,11 +78,11 @@ on_every_store! {
     async fn other_content_or_another_name_is_dead_lettered(store) {
         let engine = Engine::new(store);
         deliver(&engine, job("k"), 1).await.unwrap();
-        deliver(&engine, Job::bytes("acme", "raw", "{}"), 1).await.unwrap();
+        deliver(&engine, Job::bytes("acme", "raw", "{}").name("pay"), 1).await.unwrap();
         for other in [
             Job::json("acme", "k", r#"{"amount": 101, "to": "ada"}"#).name("pay"),
             job("k").name("refund"),
-            Job::bytes("acme", "raw", "{ }"),
+            Job::bytes("acme", "raw", "{ }").name("pay"),
         ] {
             assert_eq!(rejected(&engine, other).await, (Code::KeyReused, DeadLetter));
         }
@@ -90,7 +90,7 @@ on_every_store! {
 
     async fn a_precomputed_fingerprint_stands_for_the_content(store) {
         let engine = Engine::new(store);
-        let hashed = |byte| Job::precomputed("acme", "k", Fingerprint::from_bytes([byte; 32]));
+        let hashed = |byte| Job::precomputed("acme", "k", Fingerprint::from_bytes([byte; 32])).name("pay");
         assert_eq!(deliver(&engine, hashed(1), 1).await.unwrap(), (1, false));
         assert_eq!(deliver(&engine, hashed(1), 2).await.unwrap(), (1, true));
         assert_eq!(rejected(&engine, hashed(2)).await, (Code::KeyReused, DeadLetter));
@@ -143,13 +143,13 @@ on_every_store! {
     }
 
     async fn a_reconciler_settles_a_redelivery_with_a_value_or_lets_it_run(store) {
-        let engine = Engine::new(store).reconciler("bank", secs(0), |record: Record| async move {
+        let engine = Engine::new(store).reconciler("bank", secs(0), for_everything(|record: Record| async move {
             Ok(match (record.path(), record.key()) {
                 ("pay", "paid") => Resolution::Applied(Reply::value(&7)?),
                 ("pay", "unpaid") => Resolution::NotApplied,
                 _ => Resolution::Applied(Reply::http(http::Response::new("not for a job"))),
             })
-        });
+        }));
         for key in ["paid", "unpaid", "wrong reply"] {
             assert_eq!(effect_of(&fail(&engine, key, None).await), (Effect::Unknown, Redeliver));
         }
@@ -178,10 +178,10 @@ async fn a_bad_scope_key_or_payload_is_dead_lettered_without_a_store_call() {
     let engine = Engine::new(store.clone());
     for bad in ["", " ", "a\nb", &"x".repeat(256)] {
         assert_eq!(rejected(&engine, job(bad)).await, (Code::KeyInvalid, DeadLetter));
-        let scoped = Job::bytes(bad, "k", "");
+        let scoped = Job::bytes(bad, "k", "").name("pay");
         assert_eq!(rejected(&engine, scoped).await, (Code::ScopeInvalid, DeadLetter));
     }
-    let deep = Job::json("acme", "k", "[".repeat(200) + &"]".repeat(200));
+    let deep = Job::json("acme", "k", "[".repeat(200) + &"]".repeat(200)).name("pay");
     assert_eq!(rejected(&engine, deep).await, (Code::BodyTooDeep, DeadLetter));
     assert_eq!(store.calls(), []);
 }
@@ -211,7 +211,7 @@ async fn passing_obstacles_ask_for_a_redelivery() {
 
 #[tokio::test]
 async fn an_unknown_failure_is_held_back_for_the_quiet_period() {
-    let reconciler = |_| async { Ok(Resolution::NotApplied) };
+    let reconciler = for_everything(|_| async { Ok(Resolution::NotApplied) });
     let engine = Engine::new(MemoryStore::new()).reconciler("bank", secs(3600), reconciler);
     assert_eq!(fail(&engine, "k", None).await.retry_after(), Some(secs(3600)));
     assert_eq!(rejected(&engine, job("k")).await, (Code::ReconcileRequired, Redeliver));
@@ -223,7 +223,8 @@ async fn a_selection_leaves_the_envelope_out() {
     let selection = Selection::new().excludes(["/delivery"]).unwrap();
     let fingerprinter = Fingerprinter::new().selection(selection);
     for delivery in [1, 2] {
-        let job = Job::json("acme", "k", format!(r#"{{"amount": 5, "delivery": {delivery}}}"#));
+        let job = Job::json("acme", "k", format!(r#"{{"amount": 5, "delivery": {delivery}}}"#))
+            .name("pay");
         let job = job.fingerprinter(fingerprinter.clone());
         assert_eq!(deliver(&engine, job, delivery).await.unwrap().0, 1);
     }

@@ -1,9 +1,12 @@
-//! The one integration test binary: a module per behaviour.
+//! The tests that run the crate in this process: a module per behaviour. Those in `e2e` start its examples.
 
 #[cfg(feature = "admin")]
 mod admin;
+mod careless;
 #[cfg(feature = "client")]
 mod client;
+#[cfg(feature = "console")]
+mod console;
 mod decisions;
 #[cfg(all(
     feature = "axum",
@@ -13,20 +16,18 @@ mod decisions;
     feature = "sea-orm-2"
 ))]
 mod drivers;
-mod examples;
 mod formats;
 mod grpc;
 mod jobs;
 mod layer;
 mod manual;
 mod observability;
-#[cfg(feature = "_openapi-tests")]
-mod openapi;
 mod operators;
-#[cfg(all(unix, feature = "admin", feature = "postgres", feature = "redis", feature = "sqlite"))]
-mod processes;
+#[cfg(feature = "axum")]
+mod payments;
 mod recipes;
 mod reconciling;
+mod recovery;
 mod rollout;
 mod security;
 mod servers;
@@ -37,3 +38,11 @@ mod streams;
 mod support;
 #[cfg(all(feature = "axum", feature = "postgres"))]
 mod transactional;
+#[cfg(all(
+    feature = "axum",
+    feature = "postgres",
+    feature = "redis",
+    feature = "sealing",
+    feature = "sqlite"
+))]
+mod upgrades;

@@ -124,7 +124,7 @@ on_every_store! {
         let _live = [populate(&layer, "acme").await, populate(&layer, "acme2").await];
         let operator = layer.engine().operator();
         let erased = operator.erase_scope("acme").await.unwrap();
-        assert_eq!((erased.removed, erased.kept), (3, 1));
+        assert_eq!((erased.changed, erased.kept), (3, 1));
         assert_eq!(listed(&operator, Filter::new().scope("acme")).await, ["acme/in_flight"]);
         assert_eq!(listed(&operator, Filter::new().scope("acme2")).await.len(), 4);
     }
@@ -191,7 +191,7 @@ async fn a_large_scope_is_erased_whole() {
     for key in 0..1100 {
         app.send(keyed(&key.to_string())).await;
     }
-    assert_eq!(layer.engine().operator().erase_scope("acme").await.unwrap().removed, 1100);
+    assert_eq!(layer.engine().operator().erase_scope("acme").await.unwrap().changed, 1100);
     assert_eq!(layer.store().used_bytes(), 0);
 }
 
@@ -202,7 +202,7 @@ async fn a_record_that_changes_while_its_scope_is_erased_counts_as_kept() {
     let _live = populate(&layer, "acme").await;
     link.next(Call::Remove, Fault::Beaten);
     let erased = layer.engine().operator().erase_scope("acme").await.unwrap();
-    assert_eq!((erased.removed, erased.kept), (2, 2));
+    assert_eq!((erased.changed, erased.kept), (2, 2));
 }
 
 #[tokio::test]

@@ -1,13 +1,16 @@
 //! The recipes of `docs/recipes.md`.
 
+use std::collections::BTreeMap;
+
 use axum::{
     Extension, Json,
     extract::Request,
     response::{IntoResponse, Response},
 };
+use bytes::Bytes;
 use http::{StatusCode, header::WWW_AUTHENTICATE};
 use http_body_util::BodyExt;
-use serde_json::{Value, json};
+use serde_json::{Value, json, value::RawValue};
 use tower_idempotency::{
     Effect, IdempotencyLayer, KeySource, MemoryStore, Scope,
     fingerprint::{InvalidPointer, Selection},
@@ -55,6 +58,23 @@ fn graphql_response(result: Value) -> Response {
     (Extension(effect), Json(result)).into_response()
 }
 
+fn for_json_rpc(layer: Layer) -> Result<Layer, InvalidPointer> {
+    type Members<'a> = BTreeMap<String, &'a RawValue>;
+    let with_id_of = |request: &[u8], response: &[u8]| {
+        let id = *serde_json::from_slice::<Members>(request).ok()?.get("id")?;
+        let mut members: Members = serde_json::from_slice(response).ok()?;
+        *members.get_mut("id")? = id;
+        serde_json::to_vec(&members).ok()
+    };
+    let selection = Selection::new().excludes(["/id", "/params/_meta/progressToken"])?;
+    Ok(layer.selection(selection).rewrite_replay(move |response| {
+        let retry = response.extensions().get::<http::Request<Bytes>>();
+        if let Some(body) = retry.and_then(|retry| with_id_of(retry.body(), response.body())) {
+            *response.body_mut() = body.into();
+        }
+    }))
+}
+
 async fn json_of(request: Request) -> Value {
     serde_json::from_slice(&request.into_body().collect().await.unwrap().to_bytes()).unwrap()
 }
@@ -62,7 +82,7 @@ async fn json_of(request: Request) -> Value {
 #[test]
 fn the_manual_shows_the_code_that_is_tested_here() {
     let snippets: Vec<_> = include_str!("../../docs/recipes.md").split("```rust\n").collect();
-    assert_eq!(snippets.len(), 1 + 5);
+    assert_eq!(snippets.len(), 1 + 6);
     for snippet in &snippets[1..] {
         let (snippet, _) = snippet.split_once("```").unwrap();
         let (_imports, code) = snippet.split_once("\n\n").unwrap();
@@ -154,4 +174,23 @@ async fn a_graphql_result_is_judged_by_its_errors() {
     ] {
         assert_eq!(app.gist(keyed(key).carrying(result)).await, expected);
     }
+}
+
+#[tokio::test]
+async fn a_json_rpc_call_is_replayed_under_the_id_of_its_retry() {
+    let result = r#""jsonrpc":"2.0","result":{"total":12345678901234567890.10}"#;
+    let layer = for_json_rpc(layer(MemoryStore::new())).unwrap();
+    let app = App::with(&layer, move |_, request| async move {
+        format!(r#"{{"id":{},{result}}}"#, json_of(request).await["id"])
+    });
+    let call = |id: &str, amount| {
+        let params = format!(r#"{{"amount":{amount},"_meta":{{"progressToken":{id}}}}}"#);
+        keyed("k").carrying(format!(r#"{{"id":{id},"method":"pay","params":{params}}}"#))
+    };
+    for (id, gist) in [("1", "200 ran"), ("2", "200 replay"), (r#""a\"b""#, "200 replay")] {
+        let answer = app.send(call(id, 100)).await;
+        assert_eq!(answer.gist(), gist);
+        assert_eq!(answer.body, format!(r#"{{"id":{id},{result}}}"#));
+    }
+    assert_eq!(app.gist(call("3", 200)).await, "409 KEY_REUSED");
 }

@@ -33,7 +33,7 @@ fn always(resolution: Resolution) -> (impl Reconciler, impl Fn() -> usize) {
         counter.fetch_add(1, SeqCst);
         std::future::ready(Ok(resolution.clone()))
     };
-    (reconciler, move || asked.load(SeqCst))
+    (for_everything(reconciler), move || asked.load(SeqCst))
 }
 
 async fn leave_unknown<S: Store>(layer: &IdempotencyLayer<S>, key: &str) {
@@ -49,12 +49,12 @@ async fn state<S: Store>(layer: &IdempotencyLayer<S>, key: &str) -> State {
 
 on_every_store! {
     async fn a_retry_gets_what_the_reconciler_finds_by_the_record(store) {
-        let layer = layer(store).reconciler("r", secs(600), async |record: Record| {
+        let layer = layer(store).reconciler("r", secs(600), for_everything(async |record: Record| {
             let facts = (record.scope(), record.key(), record.method(), record.path(), record.doubt());
             assert_eq!(facts, ("acme", "k", "POST", "/v1/charges", Some(Doubt::TimedOut)));
             assert_eq!((record.note(), record.reconciler()), (Some(&*record.derived_key("pay")), Some("r")));
             Ok(applied("found"))
-        });
+        }));
         let app = App::with(&layer, async |_, request: Request| {
             let attempt = request.extensions().get::<Attempt>().unwrap().clone();
             attempt.save_note(attempt.derived_key("pay")).await.unwrap();
@@ -79,13 +79,13 @@ on_every_store! {
     async fn a_stale_reconciler_cannot_reopen_a_completed_record(store) {
         let gate = Gate::new();
         let held = gate.clone();
-        let slow = layer(store.clone()).reconciler("r", Duration::ZERO, move |_: Record| {
+        let slow = layer(store.clone()).reconciler("r", Duration::ZERO, for_everything(move |_: Record| {
             let passed = held.pass();
             async {
                 passed.await;
                 Ok(Resolution::NotApplied)
             }
-        });
+        }));
         leave_unknown(&slow, "k").await;
         let app = App::new(&slow);
         let stale = tokio::spawn(join_all([app.send(keyed("k")), app.send(keyed("k"))]));
@@ -124,13 +124,13 @@ async fn a_charge_that_lands_after_the_handler_timed_out_is_not_repeated() {
     let layer = layer(MemoryStore::new()).run_timeout(secs(5)).reconciler(
         "r",
         secs(20),
-        move |_: Record| {
+        for_everything(move |_: Record| {
             std::future::ready(Ok(if seen.load(SeqCst) > 0 {
                 applied("charged")
             } else {
                 Resolution::NotApplied
             }))
-        },
+        }),
     );
     let provider = charges.clone();
     let app = App::with(&layer, move |run, _| {
@@ -170,7 +170,8 @@ async fn the_quiet_period_runs_from_the_lapse_and_ends_before_the_reconciler_loo
         sleep(secs(10)).await;
         std::io::Result::Ok(Resolution::NotApplied)
     });
-    let app = App::new(&layer(store).reconciler("r", secs(60), slow.adopt_older_records()));
+    let app =
+        App::new(&layer(store).reconciler("r", secs(60), slow.everything().adopt_older_records()));
     sleep(secs(30 + 55)).await;
     assert_eq!(app.gist(keyed("k")).await, "500 RECONCILE_REQUIRED");
     assert_eq!(app.gist(keyed("k")).await, "201 ran");
@@ -179,16 +180,17 @@ async fn the_quiet_period_runs_from_the_lapse_and_ends_before_the_reconciler_loo
 #[tokio::test(start_paused = true)]
 async fn a_reconciler_that_fails_in_any_way_leaves_the_record_unknown() {
     let logs = Logs::capture();
-    let layer =
-        layer(MemoryStore::new()).reconciler("r", Duration::ZERO, async |record: Record| {
-            match record.key() {
-                "no idea" => Ok(Resolution::StillUnknown),
-                "provider is down" => Err(BoxError::from("provider is down")),
-                "needs an HTTP response" => Ok(Resolution::Applied(Reply::value(&1)?)),
-                "timed out" => std::future::pending().await,
-                _ => panic!("as it was asked to"),
-            }
-        });
+    let layer = layer(MemoryStore::new()).reconciler(
+        "r",
+        Duration::ZERO,
+        for_everything(async |record: Record| match record.key() {
+            "no idea" => Ok(Resolution::StillUnknown),
+            "provider is down" => Err(BoxError::from("provider is down")),
+            "needs an HTTP response" => Ok(Resolution::Applied(Reply::value(&1)?)),
+            "timed out" => std::future::pending().await,
+            _ => panic!("as it was asked to"),
+        }),
+    );
     let app = App::new(&layer);
     for key in ["no idea", "provider is down", "needs an HTTP response", "timed out", "panicked"] {
         leave_unknown(&layer, key).await;
@@ -298,15 +300,19 @@ async fn the_sweep_logs_an_unreadable_record_less_and_less_often() {
 async fn the_sweep_is_bounded_reaches_every_page_and_rides_out_an_outage() {
     let (running, most) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
     let (link, peak) = (Faulty::new(MemoryStore::new()), most.clone());
-    let layer = layer(link.clone()).reconciler("r", Duration::ZERO, move |_: Record| {
-        let running = running.clone();
-        peak.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
-        async move {
-            sleep(millis(10)).await;
-            running.fetch_sub(1, SeqCst);
-            Ok(Resolution::NotApplied)
-        }
-    });
+    let layer = layer(link.clone()).reconciler(
+        "r",
+        Duration::ZERO,
+        for_everything(move |_: Record| {
+            let running = running.clone();
+            peak.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
+            async move {
+                sleep(millis(10)).await;
+                running.fetch_sub(1, SeqCst);
+                Ok(Resolution::NotApplied)
+            }
+        }),
+    );
     for key in 0..600 {
         leave_unknown(&layer, &key.to_string()).await;
     }

@@ -26,7 +26,8 @@ macro_rules! plain {
         let handler = async move |headers: HeaderMap, _: Bytes| {
             let id = [b"\x1facct_1042\x1f", headers["idempotency-key"].as_bytes()].concat();
             let insert = concat!(
-                "INSERT INTO idempotency_records VALUES ($1, 1, true, ",
+                "INSERT INTO idempotency_records (id, version, unsettled, written_at, expires_at, record) \
+                 VALUES ($1, 1, true, ",
                 $now,
                 ", NULL, $2)"
             );

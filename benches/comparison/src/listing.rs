@@ -110,12 +110,12 @@ async fn fill(store: impl Store + Clone) {
 }
 
 const POSTGRES_ROWS: &str = r"
-    INSERT INTO idempotency_records
+    INSERT INTO idempotency_records (id, version, unsettled, written_at, expires_at, record)
     SELECT (E'\x1facct_1042\x1f' || n)::bytea, 1, false, now(), NULL, repeat('x', 230)::bytea
     FROM generate_series(1, $1) AS n";
 
 const SQLITE_ROWS: &str = "
     WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < $1)
-    INSERT INTO idempotency_records
+    INSERT INTO idempotency_records (id, version, unsettled, written_at, expires_at, record)
     SELECT CAST(char(31) || 'acct_1042' || char(31) || n AS BLOB), 1, 0, 0, NULL, zeroblob(230)
     FROM numbers";

@@ -2,16 +2,19 @@
 //!
 //! Give the names of the parts to run, or none for all. `docs/performance.md` has the method.
 
+mod distant;
 mod durable;
 mod group_commit;
 mod in_memory;
 mod listing;
 mod load;
 mod on_redis;
+mod recovery;
 mod rounds;
 mod scale;
 mod sealing;
 mod steps;
+mod waiting;
 
 #[path = "../../support/mod.rs"]
 mod bodies;
@@ -21,10 +24,11 @@ mod bodies;
 mod servers {
     pub(crate) mod postgres;
     pub(crate) mod redis;
+    pub(crate) mod slow_link;
     mod supervisor;
 }
 
-const PARTS: [&str; 11] = [
+const PARTS: [&str; 16] = [
     "latency",
     "throughput",
     "keyless",
@@ -33,8 +37,13 @@ const PARTS: [&str; 11] = [
     "postgres",
     "plain-postgres",
     "plain-sqlite",
+    "distant",
     "listing",
+    "recovery-redis",
+    "recovery-postgres",
+    "recovery-sqlite",
     "steps",
+    "waiting",
     "sealing",
 ];
 
@@ -61,7 +70,12 @@ fn main() {
                 "postgres" => durable::postgres().await,
                 "plain-postgres" => group_commit::postgres().await,
                 "plain-sqlite" => group_commit::sqlite().await,
+                "distant" => distant::compare().await,
                 "listing" => listing::compare().await,
+                "recovery-redis" => recovery::redis().await,
+                "recovery-postgres" => recovery::postgres().await,
+                "recovery-sqlite" => recovery::sqlite().await,
+                "waiting" => waiting::compare().await,
                 "steps" => steps::compare().await,
                 "sealing" => sealing::compare().await,
                 other => panic!("{other:?} is none of {PARTS:?}"),

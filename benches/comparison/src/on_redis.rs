@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use idempotent::valkey::ValkeyStore;
-use tower_idempotency::RedisStore;
+use tower_idempotency::{RedisStore, store::RedisOptions};
 
 use crate::{
     bodies::payment_json,
@@ -16,7 +16,8 @@ const ROUNDS: usize = 15;
 
 pub(crate) async fn compare() {
     let server = RedisServer::start(&["--appendonly", "no"]);
-    let ours = our_layer(RedisStore::connect(server.url()).await.unwrap());
+    let options = RedisOptions::new(redis::Client::open(server.url()).unwrap());
+    let ours = our_layer(RedisStore::connect_with(options.accept_loss_on_restart()).await.unwrap());
     let mut connection = redis_connection(&server.url()).await;
     let peer = ValkeyStore::with_connection_manager(connection.clone()).try_build().await.unwrap();
     let apps = [

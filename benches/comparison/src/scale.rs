@@ -49,7 +49,7 @@ pub(crate) async fn fill(app: Router) {
     println!("{} B", (resident_bytes() - before) / RECORDS);
 }
 
-fn resident_bytes() -> u64 {
+pub(crate) fn resident_bytes() -> u64 {
     let status = fs::read_to_string("/proc/self/status").expect("this part needs Linux");
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).unwrap();
     kibibytes.trim().trim_end_matches(" kB").parse::<u64>().unwrap() * 1024

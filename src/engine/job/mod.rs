@@ -29,23 +29,44 @@
 //! ```
 
 mod result;
-mod run;
+
+use std::{any::type_name, pin::pin, sync::LazyLock};
 
 use bytes::Bytes;
+use serde::{Serialize, de::DeserializeOwned};
+use tracing::Instrument;
 
 pub use self::result::{Completed, Disposition, JobError};
-pub(super) use self::run::run;
-use crate::fingerprint::{Fingerprint, Fingerprinter};
+use super::{
+    Engine,
+    admission::{Admitted, Operation, admit, first_reading},
+    attempt::{Attempt, Origin},
+    execution::{Caller, Delivery, Finished, Work},
+    limits, telemetry,
+};
+use crate::{
+    fingerprint::{Content, Fingerprint, Fingerprinter},
+    key::{InvalidName, Part},
+    model::{
+        ending::{Effect, Ending, Exit},
+        record::Record,
+        rejections::not_stored,
+        request::{JOB_METHOD, Protocol, Request},
+    },
+    rejection::{Code, Rejection},
+    store::RecordId,
+};
 
 /// One delivery of an operation: its scope, its key and its content.
 ///
-/// The scope must not be empty; a single-tenant consumer passes a constant.
+/// The scope must not be empty; a single-tenant consumer passes a constant. A job can run once it has
+/// a [`name`](Self::name).
 #[derive(Clone)]
 #[must_use]
-pub struct Job {
+pub struct Job<Name = String> {
     scope: String,
     key: String,
-    name: String,
+    name: Name,
     payload: Payload,
     fingerprinter: Option<Fingerprinter>,
 }
@@ -57,7 +78,11 @@ enum Payload {
     Fingerprint(Fingerprint),
 }
 
-impl Job {
+/// Marks a [`Job`] that has yet to be given its [`name`](Job::name).
+#[derive(Clone, Copy, Debug)]
+pub struct Unnamed;
+
+impl Job<Unnamed> {
     /// A job whose payload is JSON, in which member order and spelling make no difference.
     pub fn json(
         scope: impl Into<String>,
@@ -85,11 +110,19 @@ impl Job {
         Self::new(scope.into(), key.into(), Payload::Fingerprint(fingerprint))
     }
 
+    fn new(scope: String, key: String, payload: Payload) -> Self {
+        Self { scope, key, name: Unnamed, payload, fingerprinter: None }
+    }
+}
+
+impl<Name> Job<Name> {
     /// Names the kind of job, as a path names an endpoint: the same key under another name is a
-    /// conflict. The reconciler finds it in [`Record::path`](crate::Record::path).
-    pub fn name(mut self, name: impl Into<String>) -> Self {
-        self.name = name.into();
-        self
+    /// conflict, and never a replay. The reconciler finds it in [`Record::path`](crate::Record::path).
+    ///
+    /// Two consumers of one message need a key each, such as `pay:17` and `mail:17`.
+    pub fn name(self, name: impl Into<String>) -> Job {
+        let Self { scope, key, payload, fingerprinter, .. } = self;
+        Job { scope, key, name: name.into(), payload, fingerprinter }
     }
 
     /// Fingerprints the payload with other settings than the default, such as a field selection.
@@ -97,13 +130,53 @@ impl Job {
         self.fingerprinter = Some(fingerprinter);
         self
     }
+}
 
-    fn new(scope: String, key: String, payload: Payload) -> Self {
-        Self { scope, key, name: String::new(), payload, fingerprinter: None }
+impl Job {
+    pub(crate) fn id(&self, engine: &Engine) -> Result<RecordId, InvalidName> {
+        Part::Scope.check(&self.scope)?;
+        engine.id(&self.scope, &self.key)
+    }
+
+    fn fingerprinter_or_default(&self) -> &Fingerprinter {
+        static DEFAULT: LazyLock<Fingerprinter> = LazyLock::new(Fingerprinter::new);
+        self.fingerprinter.as_ref().unwrap_or(&DEFAULT)
+    }
+
+    fn size(&self) -> usize {
+        match &self.payload {
+            Payload::Json(payload) | Payload::Bytes(payload) => payload.len(),
+            Payload::Fingerprint(_) => 0,
+        }
+    }
+
+    pub(crate) fn request(
+        &self,
+        recorded: Option<&Request>,
+        needs_outline: bool,
+    ) -> Result<Request, Rejection> {
+        let content = match &self.payload {
+            Payload::Json(payload) => Content::new(JOB_METHOD, &self.name, payload).json(),
+            Payload::Bytes(payload) => Content::new(JOB_METHOD, &self.name, payload),
+            Payload::Fingerprint(fingerprint) => {
+                return Ok(Request::precomputed(
+                    Protocol::Job,
+                    (JOB_METHOD, &self.name),
+                    *fingerprint,
+                ));
+            }
+        };
+        Ok(Request::of(
+            Protocol::Job,
+            content,
+            self.fingerprinter_or_default(),
+            recorded,
+            needs_outline,
+        )?)
     }
 }
 
-impl std::fmt::Debug for Job {
+impl<Name: std::fmt::Debug> std::fmt::Debug for Job<Name> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Job")
             .field("scope", &self.scope)
@@ -111,4 +184,137 @@ impl std::fmt::Debug for Job {
             .field("name", &self.name)
             .finish_non_exhaustive()
     }
+}
+
+pub(crate) async fn run<F, Fut, T, E>(
+    engine: &Engine,
+    job: Job,
+    work: F,
+) -> Result<Completed<T>, JobError<E>>
+where
+    F: FnOnce(Attempt) -> Fut + Send + 'static,
+    Fut: Future<Output = Result<T, E>> + Send,
+    T: Serialize + DeserializeOwned + Send + 'static,
+    E: Send + 'static,
+{
+    let result = match admit_job(engine, job.clone(), Closure { job, work }).await {
+        Ok(Admitted::Ran(result)) => return Ok(Completed { value: result?, is_replay: false }),
+        Ok(Admitted::Undone(reply)) => {
+            let value =
+                serde_json::from_slice(&reply).map_err(|_| undone_as_another_type::<T>())?;
+            return Ok(Completed { value, is_replay: false });
+        }
+        Ok(Admitted::Replay(record, reply)) => decode(&record, &reply),
+        Err(rejection) => Err(rejection),
+    };
+    Ok(Completed { value: result.inspect_err(telemetry::rejected)?, is_replay: true })
+}
+
+async fn admit_job<W: Work>(
+    engine: &Engine,
+    job: Job,
+    work: W,
+) -> Result<Admitted<W::Output>, Rejection> {
+    let id = job.id(engine)?;
+    let span = super::spans::request(&id);
+    let admitted = async {
+        let reading = first_reading(engine, &id).await?;
+        let needs_outline = engine.settings().needs_outlines();
+        let (job, reading, request) = if limits::is_large(job.size()) {
+            let hash = move || {
+                let request = job.request(reading.request(), needs_outline);
+                (job, reading, request)
+            };
+            Box::pin(limits::off_the_workers(hash)).await?
+        } else {
+            let request = job.request(reading.request(), needs_outline);
+            (job, reading, request)
+        };
+        let request = request?;
+        let fingerprinter = job.fingerprinter_or_default();
+        let operation = Operation {
+            id,
+            request,
+            reading,
+            fingerprinter,
+            span: &span,
+            origin: Origin {
+                route: Some(format!("{JOB_METHOD} {}", job.name)),
+                ..Origin::default()
+            },
+            kept_request: None,
+            resumes: None,
+        };
+        admit(engine, operation, work).await
+    };
+    admitted.instrument(span.clone()).await
+}
+
+struct Closure<F> {
+    job: Job,
+    work: F,
+}
+
+impl<F, Fut, T, E> Work for Closure<F>
+where
+    F: FnOnce(Attempt) -> Fut + Send + 'static,
+    Fut: Future<Output = Result<T, E>> + Send,
+    T: Serialize + Send + 'static,
+    E: Send + 'static,
+{
+    type Output = Result<T, JobError<E>>;
+
+    /// Jobs did not always need a name, and a record without one is that of the job with its content.
+    fn request_for(&self, recorded: &Request) -> Option<Request> {
+        let is_unnamed = recorded.method_and_path() == (JOB_METHOD, "");
+        is_unnamed.then(|| self.job.clone().name("").request(Some(recorded), false).ok())?
+    }
+
+    async fn run(self, attempt: Attempt, _: &mut Caller<Self>) -> Finished<Self::Output> {
+        let result = {
+            let work = pin!((self.work)(attempt.clone()));
+            attempt.watch(work).await
+        };
+        let failure = Ending::without_status(Exit::Failure);
+        attempt.conclude(if result.is_ok() { Ending::SUCCESS } else { failure }).await;
+        let engine = attempt.hold().engine();
+        let json = result.as_ref().ok().and_then(|value| serde_json::to_vec(value).ok());
+        let json = json.filter(|json| json.len() <= engine.settings().max_response_size);
+        let end = attempt.end(match result {
+            Ok(_) => Ending { is_whole: json.is_some(), ..Ending::SUCCESS },
+            Err(_) => failure,
+        });
+        let effect = end.outcome.effect();
+        let result = match result {
+            // Its message would be acknowledged, and lost if the effect turned out not to have happened.
+            Ok(_) if effect == Effect::Unknown => return Finished::without_answer(end),
+            Ok(value) => Ok(value),
+            Err(error) => {
+                let retry_after = (effect == Effect::Unknown)
+                    .then(|| attempt.hold().unfinished().retry_after())
+                    .flatten();
+                Err(JobError::Failed { error, effect, retry_after })
+            }
+        };
+        // No JSON text is empty, so an empty reply means that the value was not stored.
+        Finished { end, reply: json.unwrap_or_default().into(), delivery: Delivery::Whole(result) }
+    }
+}
+
+fn decode<T: DeserializeOwned>(record: &Record, reply: &Bytes) -> Result<T, Rejection> {
+    if reply.is_empty() {
+        return Err(not_stored(record, "it was an error, too large, or had no JSON form"));
+    }
+    // serde's message would quote the value, and a rejection is logged.
+    serde_json::from_slice(reply).map_err(|_| {
+        not_stored(record, format_args!("it is of another type than `{}`", type_name::<T>()))
+    })
+}
+
+fn undone_as_another_type<T>() -> Rejection {
+    let message = format!(
+        "This job has been undone, and its reply is of another type than `{}`.",
+        type_name::<T>()
+    );
+    Rejection::new(Code::ResponseNotStored, message)
 }

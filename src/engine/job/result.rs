@@ -3,7 +3,7 @@
 use std::{error::Error, fmt, time::Duration};
 
 use crate::{
-    engine::outcome::Effect,
+    model::ending::Effect,
     rejection::{Code, Rejection},
 };
 

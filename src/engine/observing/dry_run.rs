@@ -1,6 +1,12 @@
 //! An attempt that holds no key, for an observed handler that takes an [`Attempt`], steps or a transaction.
 
-use std::{any::Any, future::pending, pin::Pin, sync::Arc, time::Duration};
+use std::{
+    any::Any,
+    future::pending,
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -9,15 +15,18 @@ use tracing::Instrument;
 
 use crate::{
     engine::{
+        Engine,
         attempt::{Attempt, Origin},
-        context::Context,
-        execution::{perform, until_halted},
-        hold::Hold,
-        outcome::{Ending, Exit, Mode, Outcome},
-        record::{Request, Resumable, codec},
-        records::Reading,
+        execution::{Caller, Reported, Work, perform, until_halted},
+    },
+    model::{
+        codec,
+        data::Resumable,
+        end::Outcome,
+        ending::{Ending, Exit, Mode},
+        record::Reading,
         rejections,
-        work::{Answer, Caller, Work},
+        request::Request,
     },
     rejection::Rejection,
     store::{
@@ -37,8 +46,8 @@ impl DryRun {
     ///
     /// The namespace is random, so that each run has derived keys of its own, as it would have without a
     /// layer. So is the key, unless the request's head has a valid one.
-    pub(in crate::engine) async fn begin(
-        real: &Context,
+    pub(crate) async fn begin(
+        real: &Engine,
         scope: &str,
         key: Option<&str>,
         request: &Request,
@@ -50,24 +59,24 @@ impl DryRun {
         let id = key.and_then(|key| RecordId::new(&random, scope, key).ok());
         let id = id.or_else(|| RecordId::new(&random, scope, &random).ok())?;
 
-        let mut context = real.clone();
         let store = Arc::new(Forgetful {
-            real: real.records.store().clone(),
-            transactions: real.transactions.clone(),
+            real: real.records().store().clone(),
+            transactions: real.0.transactions.clone(),
         });
-        context.transactions = real.transactions.as_ref().map(|_| store.clone() as _);
-        context.records = real.records.on(store);
-        let settings = &mut context.settings;
-        (settings.lease, settings.budget) = (CENTURY, None);
-        // A transaction is held by the layer, and shuts others out for as long as it is open.
-        if settings.mode != Mode::Transactional {
-            settings.run_timeout = CENTURY;
-        }
+        let engine = real.clone().configure(|it| {
+            it.transactions = it.transactions.as_ref().map(|_| store.clone() as _);
+            it.records = it.records.on(store);
+            (it.settings.lease, it.settings.budget) = (CENTURY, None);
+            // A transaction is held by the layer, and shuts others out for as long as it is open.
+            if it.settings.mode != Mode::Transactional {
+                it.settings.run_timeout = CENTURY;
+            }
+        });
 
         let resumable = Resumable { kept_request: None, is_by_finisher: false };
-        let hold = Hold::new(Arc::new(context), id, request, &Reading::NotRead, resumable);
-        let is_held = matches!(hold.acquire().await, Ok(Written::Applied));
-        is_held.then(|| Self(Attempt::new(hold, Origin { is_dry_run: true, ..Origin::default() })))
+        let origin = Origin { is_dry_run: true, ..Origin::default() };
+        let attempt = Attempt::new(&engine, id, request, &Reading::NotRead, resumable, origin);
+        matches!(attempt.hold().acquire().await, Ok(Written::Applied)).then_some(Self(attempt))
     }
 
     pub(crate) fn attempt(&self) -> &Attempt {
@@ -79,7 +88,7 @@ impl DryRun {
         &self,
         handler: Pin<&mut F>,
     ) -> Result<F::Output, Rejection> {
-        let output = until_halted(&self.0, handler).await;
+        let output = until_halted(&self.0, pin!(self.0.watch(handler))).await;
         output.map_err(|_| rejections::unrecorded(self.0.halted_by()))
     }
 
@@ -115,8 +124,8 @@ impl DryRun {
         let answer = answer.await;
         let _ = answered.send(());
         match answer {
-            Ok(Answer::Ran(output)) => Ok(output),
-            Ok(Answer::Rejected(rejection)) => Err(rejection),
+            Ok(Reported::Ran(output)) => Ok(output),
+            Ok(Reported::Rejected(rejection)) => Err(rejection),
             _ => Err(rejections::unrecorded(None)),
         }
     }

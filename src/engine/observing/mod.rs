@@ -5,7 +5,7 @@
 
 mod dry_run;
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
@@ -13,19 +13,23 @@ use tokio::sync::oneshot;
 
 pub(crate) use self::dry_run::DryRun;
 use super::{
+    Engine,
     admission::{MAX_LOST_RACES, evidence},
-    context::Context,
-    operations::Permit,
-    outcome::Outcome,
-    record::{Change, Data, Request, Resumable, Terms},
-    records::Reading,
-    rejections, telemetry,
-    timing::unix_millis,
+    limits::Permit,
+    telemetry,
 };
 use crate::{
     decision::{Verdict, decide},
+    model::{
+        data::{Data, Resumable, Terms},
+        end::Outcome,
+        record::Reading,
+        rejections,
+        request::Request,
+    },
     rejection::Rejection,
     store::{RecordId, Version, Write, Written},
+    timing::unix_millis,
 };
 
 /// A shadow record is kept for its layer's retention, and no longer than this.
@@ -38,13 +42,13 @@ pub(super) fn shadow_namespace(namespace: &str) -> String {
 
 /// Observes one request. It counts as an operation, so observers are bounded and a drain waits for them.
 pub(crate) struct Observer {
-    context: Arc<Context>,
+    engine: Engine,
     _permit: Permit,
 }
 
 impl Observer {
-    pub(super) fn new(context: &Arc<Context>, scope: &str) -> Result<Self, Rejection> {
-        Ok(Self { context: context.clone(), _permit: context.permit_in(scope)? })
+    pub(super) fn new(engine: &Engine, scope: &str) -> Result<Self, Rejection> {
+        Ok(Self { engine: engine.clone(), _permit: engine.permit(scope)? })
     }
 
     /// Reports the verdict on `request`. If it would have run, its `outcome` is kept for its retries.
@@ -54,7 +58,7 @@ impl Observer {
         request: Request,
         outcome: oneshot::Receiver<Outcome>,
     ) -> Result<(), Rejection> {
-        let Context { records, settings, .. } = &*self.context;
+        let (records, settings) = (self.engine.records(), self.engine.settings());
         let shadow = RecordId::new(&shadow_namespace(&settings.namespace), id.scope(), id.key())?;
         // A key that has been enforced is judged by its real record, which is only ever read.
         let mut reading = records.read(id).await?;
@@ -63,7 +67,8 @@ impl Observer {
             reading = Reading::NotRead;
         }
         for _ in 0..MAX_LOST_RACES {
-            let decision = decide(&evidence(&self.context, id, &request, &reading));
+            reading.allow_correction(&request);
+            let decision = decide(&evidence(&self.engine, id, &request, &reading));
             if is_enforced || decision.verdict() != Verdict::ReplaySafe {
                 telemetry::observed(id, decision);
                 return Ok(());
@@ -76,7 +81,10 @@ impl Observer {
                     continue;
                 }
             }
-            data.apply(change_for(outcome.await.ok()));
+            // A handler has no outcome if its caller left, and it was dropped. An enforcing layer would
+            // have run it to its end, so that counts as a success.
+            let outcome = outcome.await.unwrap_or(Outcome::COMMITTED);
+            data.end(outcome, Bytes::new());
             // If this fails, the store's own metrics say so, and the shadow record lapses.
             let _ = self.write(&shadow, Some(version), &data, Version::fresh()).await;
             return Ok(());
@@ -85,7 +93,7 @@ impl Observer {
     }
 
     fn claim(&self, request: &Request, reading: &Reading) -> Data {
-        let settings = &self.context.settings;
+        let settings = self.engine.settings();
         let mut data = match reading.record() {
             Some(record) => record.stopped_data(),
             None => Data::unused(request.clone(), unix_millis()),
@@ -109,18 +117,10 @@ impl Observer {
         data: &Data,
         version: Version,
     ) -> Result<Written, Rejection> {
-        let records = &self.context.records;
+        let records = self.engine.records();
         let retention = records.retention.unwrap_or(Duration::MAX).min(LONGEST_RETENTION);
         let bytes = records.encode(id, data, version).bytes().clone();
         let write = Write::settled(bytes, version, Some(retention));
         records.put(id, expected, &write).await.map_err(rejections::store_unavailable)
     }
-}
-
-/// A handler has no outcome if its caller left, and it was dropped. An enforcing layer would have run
-/// it to its end, so that counts as a success.
-fn change_for(outcome: Option<Outcome>) -> Change {
-    outcome
-        .map_or(Some(Change::Commit(Bytes::new())), |it| it.change(Bytes::new()))
-        .unwrap_or(Change::Refuse)
 }

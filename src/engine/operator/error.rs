@@ -46,6 +46,13 @@ pub enum OperatorError {
     /// This step is known to have had its effect, so it cannot be resolved as not applied.
     #[error("the step {0:?} is known to have had its effect; it can only be given a value")]
     StepApplied(String),
+    /// Recovery has nothing to try: the operation has ended, needs a resolution first, or has no kept
+    /// request or reconciler.
+    #[error(
+        "nothing can try this record again: it has ended, has a doubt to resolve first, or has no kept \
+         request or reconciler"
+    )]
+    NothingToResume,
 }
 
 impl From<StoreError> for OperatorError {
@@ -76,6 +83,11 @@ impl Unreadable {
     /// The record's key.
     pub fn key(&self) -> &str {
         self.id.key()
+    }
+
+    #[cfg(feature = "console")]
+    pub(crate) fn cause(&self) -> String {
+        self.cause.to_string()
     }
 
     /// The version to give to [`Operator::forget`](super::Operator::forget).

@@ -1,38 +1,43 @@
-//! Paging through records.
+//! Which records a listing takes, and its pages.
 
-use std::{num::NonZeroUsize, time::SystemTime};
+use std::time::SystemTime;
 
-use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
-use sha2::{Digest, Sha256};
-
-use super::{Operator, OperatorError, STORE_PAGE, State, Unreadable};
-use crate::{
-    engine::record::{Doubt, Record},
-    store::Query,
+use super::error::Unreadable;
+use crate::model::{
+    data::Doubt,
+    record::{Record, State},
+    schedule::Group,
 };
 
-/// A listing gives up filling its page after this many store calls, and returns it short.
-const MAX_CALLS: usize = 128;
-
-/// Which records [`Operator::records`] lists. By default all, 100 to a page.
+/// Which records [`Operator::records`](super::Operator::records) lists. By default all, 100 to a page.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Filter {
-    scope: Option<String>,
+    pub(super) scope: Option<String>,
     pub(super) state: Option<State>,
+    is_abandoned: bool,
     path: Option<String>,
     doubt: Option<Doubt>,
     recorded_from: Option<SystemTime>,
     updated_until: Option<SystemTime>,
-    limit: usize,
-    cursor: Option<String>,
+    pub(super) limit: usize,
+    pub(super) cursor: Option<String>,
 }
 
 impl Filter {
     /// The first page of all records.
     pub fn new() -> Self {
-        let (scope, state, path, doubt, recorded_from, updated_until, cursor) = Default::default();
-        Self { scope, state, path, doubt, recorded_from, updated_until, limit: 100, cursor }
+        Self {
+            scope: None,
+            state: None,
+            is_abandoned: false,
+            path: None,
+            doubt: None,
+            recorded_from: None,
+            updated_until: None,
+            limit: 100,
+            cursor: None,
+        }
     }
 
     /// Only this scope's records.
@@ -41,10 +46,16 @@ impl Filter {
         self
     }
 
-    /// Only records in this state. In-flight and unconfirmed ones are found by an index.
+    /// Only records in this state. All but committed and failed ones are found by an index.
     pub fn state(mut self, state: State) -> Self {
         self.state = Some(state);
         self
+    }
+
+    /// Only the interrupted records that are [abandoned](Record::is_abandoned).
+    pub fn abandoned(mut self) -> Self {
+        self.is_abandoned = true;
+        self.state(State::Interrupted)
     }
 
     /// Only the records of this full path, or of the job with this name.
@@ -90,34 +101,26 @@ impl Filter {
         self
     }
 
-    fn matches(&self, record: &Record) -> bool {
+    pub(super) fn matches(&self, record: &Record) -> bool {
         self.state.is_none_or(|state| record.state() == state)
+            && (!self.is_abandoned || record.is_abandoned())
             && self.path.as_ref().is_none_or(|path| record.path() == path)
             && self.doubt.is_none_or(|doubt| record.doubt() == Some(doubt))
             && self.recorded_from.is_none_or(|time| record.recorded_at() >= time)
             && self.updated_until.is_none_or(|time| record.updated_at() <= time)
     }
 
-    /// A store would take a mangled cursor, or another listing's, for some other place and skip
-    /// records. The check digits turn that into an error.
-    fn check_digits(&self, position: &[u8]) -> [u8; 4] {
-        let state = self.state.map_or(0, |state| state as u8 + 1);
-        let digest = Sha256::new()
-            .chain_update(self.scope.as_deref().unwrap_or("\u{1}"))
-            .chain_update([0, state])
-            .chain_update(position)
-            .finalize();
-        std::array::from_fn(|i| digest[i])
-    }
-
-    fn cursor_at(&self, position: &[u8]) -> String {
-        BASE64_URL_SAFE_NO_PAD.encode([&self.check_digits(position), position].concat())
-    }
-
-    fn position_of(&self, cursor: &str) -> Option<Vec<u8>> {
-        let bytes = BASE64_URL_SAFE_NO_PAD.decode(cursor).ok()?;
-        let (digits, position) = bytes.split_first_chunk()?;
-        (*digits == self.check_digits(position)).then(|| position.to_vec())
+    /// The groups that can hold a match, or `None` if a settled record can be one. Recovery moves
+    /// records out of the first, so a listing in this order misses none.
+    pub(super) fn groups(&self) -> Option<&'static [Group]> {
+        Some(match self.state.or(self.doubt.map(|_| State::Unconfirmed))? {
+            State::InFlight => &[Group::InFlight],
+            State::Unconfirmed => &[Group::InFlight, Group::Unknown],
+            State::Interrupted if self.is_abandoned => &[Group::InFlight, Group::Abandoned],
+            State::Interrupted => &[Group::InFlight, Group::Interrupted, Group::Abandoned],
+            State::Waiting => &[Group::Waiting],
+            State::Committed | State::Failed | State::Cancelled => return None,
+        })
     }
 }
 
@@ -130,9 +133,9 @@ impl Default for Filter {
 /// One page of records, in no particular order. It may be short and still not be the last.
 #[derive(Clone, Debug)]
 pub struct Listing {
-    records: Vec<Record>,
-    unreadable: Vec<Unreadable>,
-    next: Option<String>,
+    pub(super) records: Vec<Record>,
+    pub(super) unreadable: Vec<Unreadable>,
+    pub(super) next: Option<String>,
 }
 
 impl Listing {
@@ -149,45 +152,5 @@ impl Listing {
     /// The cursor of the next page, or `None` on the last.
     pub fn next(&self) -> Option<&str> {
         self.next.as_deref()
-    }
-}
-
-impl Operator {
-    /// One page of the records that match `filter`.
-    pub async fn records(&self, filter: Filter) -> Result<Listing, OperatorError> {
-        let unsettled_only =
-            matches!(filter.state, Some(State::InFlight | State::Unconfirmed | State::Interrupted));
-        let position = filter.cursor.as_ref().map(|cursor| filter.position_of(cursor));
-        let mut position = position.map(|p| p.ok_or(OperatorError::InvalidCursor)).transpose()?;
-        let (mut records, mut unreadable) = (Vec::new(), Vec::new());
-        for _ in 0..MAX_CALLS {
-            let room = filter.limit.saturating_sub(records.len() + unreadable.len());
-            let Some(room) = NonZeroUsize::new(room) else { break };
-            let query = Query::new(
-                &self.context.settings.namespace,
-                filter.scope.as_deref(),
-                room.min(STORE_PAGE),
-            )?
-            .with_unsettled_only(unsettled_only)
-            .with_cursor(position);
-            let page = self.context.records.list(&query).await?;
-            for (id, entry) in page.entries {
-                match self.decode(&id, entry) {
-                    Ok(record) => records.extend(
-                        record.filter(|record| filter.matches(record)).map(Record::without_reply),
-                    ),
-                    Err(error) => unreadable.push(error),
-                }
-            }
-            position = page.next;
-            if position.is_none() {
-                break;
-            }
-        }
-        Ok(Listing {
-            records,
-            unreadable,
-            next: position.map(|position| filter.cursor_at(&position)),
-        })
     }
 }

@@ -3,30 +3,50 @@
 //! Nothing here shows a stored response or touches a live claim. A key is resolved or forgotten only
 //! at the version that the operator saw.
 
+mod bulk;
 mod error;
 mod listing;
-mod removing;
-mod resolving;
-mod rewriting;
+mod signals;
+#[cfg(feature = "console")]
+mod survey;
+mod walk;
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{sync::Arc, time::Duration};
 
+use self::walk::Walk;
 pub use self::{
+    bulk::Tally,
     error::{OperatorError, Unreadable},
     listing::{Filter, Listing},
-    removing::Erased,
+    signals::LateSignal,
 };
-pub use super::record::{State, Step, StepState};
 use super::{
-    audit::{Actor, Event, Impact},
-    context::Context,
-    record::{Data, Record},
-    records::Pages,
+    Engine,
+    audit::{Event, Impact},
+    cancel::{self, Force},
 };
-use crate::store::{Entry, Query, RecordId, Version, Written};
+pub use crate::model::{
+    journal::{Step, StepState},
+    record::State,
+};
+use crate::{
+    model::{
+        codec,
+        data::Data,
+        record::{Reading, Record},
+        resolution::{Actor, Resolution},
+        schedule::Schedule,
+        undo::Cancellation,
+    },
+    rejection::Code,
+    store::{Entry, RecordId, StoreError, Version, Write, Written},
+};
 
-/// The most entries that one store call lists. Each comes with its stored response.
-const STORE_PAGE: NonZeroUsize = NonZeroUsize::new(32).unwrap();
+/// A listing gives up filling its page after this many store calls, and returns it short.
+const MAX_CALLS: usize = 128;
+
+/// For how long an owner that was cut off is kept from putting back a record that an operator removed.
+const LONGEST_ABSENCE: Duration = Duration::from_hours(7 * 24);
 
 /// The operator API over one engine's store and namespace.
 ///
@@ -52,38 +72,16 @@ const STORE_PAGE: NonZeroUsize = NonZeroUsize::new(32).unwrap();
 /// ```
 #[derive(Clone, Debug)]
 pub struct Operator {
-    context: Arc<Context>,
+    engine: Engine,
     name: Option<Arc<str>>,
     reason: Option<Arc<str>>,
-}
-
-/// What a call on many records did.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Tally {
-    /// How many records were changed.
-    pub changed: u64,
-    /// How many needed the change and were left: they were running, unreadable, or changed meanwhile.
-    pub kept: u64,
-}
-
-impl Tally {
-    /// Counts the result of one record. Only a failure of the store or of the caller ends the call.
-    fn add(&mut self, is_changed: Result<bool, OperatorError>) -> Result<(), OperatorError> {
-        match is_changed {
-            Ok(is_changed) => self.changed += u64::from(is_changed),
-            Err(error @ (OperatorError::Store(_) | OperatorError::WrongReply(_))) => {
-                return Err(error);
-            }
-            Err(_) => self.kept += 1,
-        }
-        Ok(())
-    }
+    time_limit: Option<Duration>,
+    cursor: Option<Arc<str>>,
 }
 
 impl Operator {
-    pub(super) fn new(context: Arc<Context>) -> Self {
-        Self { context, name: None, reason: None }
+    pub(super) fn new(engine: Engine) -> Self {
+        Self { engine, name: None, reason: None, time_limit: None, cursor: None }
     }
 
     /// The same API, whose changes name this person or program in the audit trail and in
@@ -104,35 +102,83 @@ impl Operator {
         Ok(self.whole_record(scope, key).await?.map(Record::without_reply))
     }
 
+    /// One page of the records that match `filter`.
+    pub async fn records(&self, filter: Filter) -> Result<Listing, OperatorError> {
+        let mut walk = Walk::for_filter(&self.engine, &filter, filter.cursor.as_deref()).await?;
+        let (mut records, mut unreadable) = (Vec::new(), Vec::new());
+        for _ in 0..MAX_CALLS {
+            let room = filter.limit.saturating_sub(records.len() + unreadable.len());
+            let Some(page) = walk.next(room).await? else { break };
+            for (id, entry) in page {
+                match self.matching(&filter, &id, entry) {
+                    Ok(record) => records.extend(record),
+                    Err(error) => unreadable.push(error),
+                }
+            }
+        }
+        Ok(Listing { records, unreadable, next: walk.cursor() })
+    }
+
+    fn matching(
+        &self,
+        filter: &Filter,
+        id: &RecordId,
+        entry: Entry,
+    ) -> Result<Option<Record>, Unreadable> {
+        let record = self.decode(id, entry)?;
+        Ok(record.filter(|record| filter.matches(record)).map(Record::without_reply))
+    }
+
     async fn whole_record(&self, scope: &str, key: &str) -> Result<Option<Record>, OperatorError> {
-        let id = self.context.id(scope, key)?;
-        let Some(entry) = self.context.records.entry(&id).await? else { return Ok(None) };
+        let id = self.engine.id(scope, key)?;
+        let Some(entry) = self.engine.records().entry(&id).await? else { return Ok(None) };
         Ok(self.decode(&id, entry)?)
     }
 
-    /// The entries of one scope or of all, page by page.
-    fn pages(&self, namespace: &str, scope: Option<&str>) -> Result<Pages<'_>, OperatorError> {
-        Ok(self.context.records.pages(Query::new(namespace, scope, STORE_PAGE)?))
+    /// The whole record, if it is still at `version`.
+    pub(crate) async fn record_at(
+        &self,
+        scope: &str,
+        key: &str,
+        version: Version,
+    ) -> Result<Record, OperatorError> {
+        let record = self.whole_record(scope, key).await?.ok_or(OperatorError::NotFound)?;
+        (record.version() == version).then_some(record).ok_or(OperatorError::Changed)
     }
 
+    /// Gives `None` for a tombstone, and for an entry that is only attached to a record.
     fn decode(&self, id: &RecordId, entry: Entry) -> Result<Option<Record>, Unreadable> {
+        if id.attachment().is_some() {
+            return Ok(None);
+        }
         let version = entry.version();
-        self.context.records.decode(id, entry).map_err(|cause| Unreadable::new(id, version, cause))
+        self.engine.records().decode(id, entry).map_err(|cause| Unreadable::new(id, version, cause))
     }
 
     /// Writes `data`, if the record is still the one that was examined.
-    async fn rewrite(
+    async fn change(
         &self,
         mut event: Event<'_>,
         examined: &Record,
         data: &Data,
     ) -> Result<(), OperatorError> {
-        let (records, id) = (&self.context.records, examined.id());
-        let write = records.encode(id, data, Version::fresh());
-        match event.watch(records.put(id, Some(examined.version()), &write)).await? {
-            Written::Applied => Ok(()),
-            _ => Err(OperatorError::Changed),
-        }
+        let records = self.engine.records();
+        let write = records.encode(examined.id(), data, Version::fresh());
+        applied(event.watch(records.change(examined, &write)).await?)
+    }
+
+    /// The same for `data` that has the same outcome, so that the record's times and version stay.
+    async fn rewrite(
+        &self,
+        action: &'static str,
+        examined: &Record,
+        data: &Data,
+        schedule: Schedule,
+    ) -> Result<(), OperatorError> {
+        let (records, id) = (self.engine.records(), examined.id());
+        let write = records.encode_with(id, data, schedule, Version::fresh());
+        let writing = records.put(id, Some(examined.entry.version()), &write);
+        applied(self.event(action, Some(id)).watch(writing).await?)
     }
 
     fn actor(&self) -> Actor<'_> {
@@ -140,15 +186,245 @@ impl Operator {
     }
 
     fn event<'a>(&'a self, action: &'static str, id: Option<&'a RecordId>) -> Event<'a> {
-        Event {
-            actor: self.actor(),
-            reason: self.reason.as_deref(),
-            action,
-            namespace: &self.context.settings.namespace,
-            scope: id.map(RecordId::scope),
-            key: id.map(RecordId::key),
-            step: None,
-            impact: Impact::Unchanged,
+        let mut event = match id {
+            Some(id) => Event::on(id, self.actor(), action),
+            None => Event::across(&self.engine.settings().namespace, self.actor(), action),
+        };
+        event.reason = self.reason.as_deref();
+        event
+    }
+}
+
+/// Saying what became of an attempt or of a step.
+impl Operator {
+    /// Settles an unconfirmed or interrupted record, if it is still at `version`.
+    ///
+    /// The quiet period does not apply: the operator vouches that no call can still land. For a
+    /// resumable operation, [`Resolution::NotApplied`] speaks only of the steps that are in doubt. Its
+    /// finished steps stand, and it goes on from them **without asking their look-ups**. To have it try
+    /// again, [`resume`](Self::resume) it instead.
+    pub async fn resolve(
+        &self,
+        scope: &str,
+        key: &str,
+        version: Version,
+        resolution: Resolution,
+    ) -> Result<(), OperatorError> {
+        self.settle(&self.stopped_record(scope, key, version).await?, resolution).await.map(drop)
+    }
+
+    /// Settles one step of a resumable operation, if its record is still at `version`. A retry or the
+    /// finisher then goes on.
+    ///
+    /// If the step happened, give what it would have returned, as a [`Reply::value`](crate::Reply::value).
+    /// After [`Resolution::NotApplied`] it runs again.
+    pub async fn resolve_step(
+        &self,
+        scope: &str,
+        key: &str,
+        version: Version,
+        step: &str,
+        resolution: Resolution,
+    ) -> Result<(), OperatorError> {
+        let record = self.stopped_record(scope, key, version).await?;
+        let position = record.data.journal.as_ref().and_then(|journal| journal.position(step));
+        let position = position.ok_or_else(|| OperatorError::NoSuchStep(step.to_owned()))?;
+        // A step that has had its effect may be given another value, but must never run again.
+        if let StepState::Finished | StepState::ValueLost = record.steps()[position].state()
+            && let Resolution::NotApplied = resolution
+        {
+            return Err(OperatorError::StepApplied(step.to_owned()));
+        }
+        let action = action_of(&resolution);
+        let settled = resolution.settle_step(&record, position, self.actor());
+        let Some(data) = settled.map_err(|e| OperatorError::WrongReply(e.into()))? else {
+            return Ok(());
+        };
+        let mut event = self.event(action, Some(record.id()));
+        event.step = Some(step);
+        self.change(event, &record, &data).await
+    }
+
+    /// Has recovery try one record again now, with its tries counted afresh, even if it was abandoned.
+    ///
+    /// This vouches for nothing. A resumed operation asks its look-ups, an unknown one is put to its
+    /// reconciler, and quiet periods hold.
+    ///
+    /// # Errors
+    ///
+    /// With [`OperatorError::NothingToResume`] unless it has a kept request or a reconciler to go by.
+    pub async fn resume(&self, scope: &str, key: &str) -> Result<(), OperatorError> {
+        self.resume_record(&self.record(scope, key).await?.ok_or(OperatorError::NotFound)?).await
+    }
+
+    /// [Cancels](crate::Engine::cancel) an operation, if its record is still at `version`.
+    pub async fn cancel(
+        &self,
+        scope: &str,
+        key: &str,
+        version: Version,
+    ) -> Result<Cancellation, OperatorError> {
+        self.cancel_record(self.record_at(scope, key, version).await?).await
+    }
+
+    async fn cancel_record(&self, record: Record) -> Result<Cancellation, OperatorError> {
+        let id = record.id().clone();
+        let mut event = self.event("cancel", Some(&id));
+        event.impact = Impact::Unconfirmed;
+        let reading = Reading::Found(record.into());
+        let cancelled =
+            match cancel::try_once(&self.engine, &id, Force::UndoAndResume, &reading).await {
+                Err(rejection) if rejection.code() != Code::InFlight => {
+                    return Err(StoreError::unavailable(rejection).into());
+                }
+                Err(_) => Err(OperatorError::InFlight),
+                Ok(cancelled) => cancelled.map_err(|_| OperatorError::Changed),
+            };
+        let is_written = matches!(cancelled, Ok(Cancellation::Cancelled | Cancellation::Undoing));
+        event.impact = if is_written { Impact::Written } else { Impact::Unchanged };
+        cancelled
+    }
+
+    pub(crate) async fn resume_record(&self, record: &Record) -> Result<(), OperatorError> {
+        if record.state() == State::InFlight {
+            return Err(OperatorError::InFlight);
+        }
+        let schedule = Schedule::restarting(record).ok_or(OperatorError::NothingToResume)?;
+        let mut data = record.data.clone();
+        if record.is_resumable() {
+            data.start_counts_afresh();
+            data.wake();
+        }
+        self.rewrite("resume", record, &data, schedule).await?;
+        self.engine.wake(record.id());
+        Ok(())
+    }
+
+    async fn stopped_record(
+        &self,
+        scope: &str,
+        key: &str,
+        version: Version,
+    ) -> Result<Record, OperatorError> {
+        let record = self.record_at(scope, key, version).await?;
+        check_is_stopped(record.state()).map(|()| record)
+    }
+
+    /// Gives whether `resolution` changed the record.
+    async fn settle(&self, record: &Record, resolution: Resolution) -> Result<bool, OperatorError> {
+        let action = action_of(&resolution);
+        let settled = resolution.settle(record, self.actor());
+        let Some(data) = settled.map_err(|e| OperatorError::WrongReply(e.into()))? else {
+            return Ok(false);
+        };
+        self.change(self.event(action, Some(record.id())), record, &data).await.map(|()| true)
+    }
+}
+
+fn applied(written: Written) -> Result<(), OperatorError> {
+    matches!(written, Written::Applied).then_some(()).ok_or(OperatorError::Changed)
+}
+
+fn check_is_stopped(state: State) -> Result<(), OperatorError> {
+    let is_stopped = matches!(state, State::Unconfirmed | State::Interrupted | State::Waiting);
+    is_stopped.then_some(()).ok_or(OperatorError::NotUnconfirmed)
+}
+
+fn action_of(resolution: &Resolution) -> &'static str {
+    if let Resolution::Applied(_) = resolution { "applied" } else { "not_applied" }
+}
+
+/// Changing what records hold, and nothing about what may run.
+impl Operator {
+    /// Drops one key's stored response and its note, and keeps the key spent. A retry is told that the
+    /// operation ran and that its response is gone.
+    ///
+    /// # Errors
+    ///
+    /// With [`OperatorError::NotSettled`] if the operation has not ended. It needs what its record holds.
+    pub async fn redact(&self, scope: &str, key: &str) -> Result<(), OperatorError> {
+        let record = self.whole_record(scope, key).await?.ok_or(OperatorError::NotFound)?;
+        self.redact_record(&record).await.map(drop)
+    }
+
+    pub(crate) async fn redact_record(&self, record: &Record) -> Result<bool, OperatorError> {
+        if record.data.phase.is_unsettled() {
+            return Err(OperatorError::NotSettled);
+        }
+        if record.is_redacted() {
+            return Ok(false);
+        }
+        let mut data = record.data_keeping_expiry();
+        data.redact();
+        self.rewrite("redact", record, &data, Schedule::keeping(record)).await.map(|()| true)
+    }
+}
+
+/// Removing records, which frees their keys.
+impl Operator {
+    /// Frees one key, if its record is still at `version`. **A retry then runs again.**
+    ///
+    /// This is also the way out of an unreadable record.
+    pub async fn forget(
+        &self,
+        scope: &str,
+        key: &str,
+        version: Version,
+    ) -> Result<(), OperatorError> {
+        let (records, id) = (self.engine.records(), self.engine.id(scope, key)?);
+        let entry = records.entry(&id).await?.ok_or(OperatorError::NotFound)?;
+        let (decoded, standing) = (self.decode(&id, entry.clone()), self.standing(&id, &entry));
+        let record = decoded.ok().flatten();
+        let tombstone = match standing {
+            Standing::Tombstone => return Err(OperatorError::NotFound),
+            _ if record.as_ref().map_or(entry.version(), Record::version) != version => {
+                return Err(OperatorError::Changed);
+            }
+            Standing::Live => return Err(OperatorError::InFlight),
+            Standing::Ended => records.tombstone(Version::fresh()),
+            Standing::OwnerMayReturn => lasting_tombstone(),
+        };
+        let mut event = self.event("forget", Some(&id));
+        applied(match &record {
+            Some(record) => event.watch(records.change(record, &tombstone)).await?,
+            None => event.watch(records.put(&id, Some(version), &tombstone)).await?,
+        })
+    }
+
+    /// Reclaims the space of expired records now, in every namespace, and returns how many went. It
+    /// takes as long as it needs.
+    pub async fn purge(&self) -> Result<u64, OperatorError> {
+        let mut event = self.event("purge", None);
+        event.impact = Impact::Unconfirmed;
+        let removed = self.engine.records().purge().await?;
+        event.impact = if removed > 0 { Impact::Written } else { Impact::Unchanged };
+        Ok(removed)
+    }
+
+    fn standing(&self, id: &RecordId, entry: &Entry) -> Standing {
+        match self.engine.records().decode(id, entry.clone()) {
+            Ok(None) => Standing::Tombstone,
+            Ok(Some(record)) if record.state() == State::InFlight => Standing::Live,
+            Ok(Some(record)) if record.was_ended_by_its_only_owner() => Standing::Ended,
+            // It may be the claim of a replica that writes a later format, or has another key.
+            Err(_) if entry.is_unsettled() && entry.age() < self.engine.settings().lease => {
+                Standing::Live
+            }
+            _ => Standing::OwnerMayReturn,
         }
     }
+}
+
+/// Whether an entry is an operator's to remove, and what must be left in its place.
+enum Standing {
+    Tombstone,
+    Live,
+    Ended,
+    /// One of its owners may only be paused or cut off. If that came back and found nothing, it would
+    /// take the record for lost and put it back, with its response.
+    OwnerMayReturn,
+}
+
+fn lasting_tombstone() -> Write {
+    Write::settled(codec::tombstone(), Version::fresh(), Some(LONGEST_ABSENCE))
 }

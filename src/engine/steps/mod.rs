@@ -2,14 +2,33 @@
 
 mod once;
 mod run;
+mod undo;
+mod wait;
 
-use std::any::{Any, type_name};
+use std::{
+    any::{Any, type_name},
+    fmt::Display,
+    future::pending,
+    time::Duration,
+};
+
+use futures_util::FutureExt;
 
 use serde::{Serialize, de::DeserializeOwned};
 
-pub use self::once::OnceStep;
-use self::run::{Start, or_halt, start};
-use super::{attempt::Attempt, halt::Cause, hold::StepTransactionError, record::Kind};
+use self::run::{Start, decode, halt, recall, start, visit};
+pub use self::{once::OnceStep, undo::StepNames, wait::WaitStep};
+pub(super) use self::{
+    run::{conclude, is_inside_transaction},
+    undo::{Undo, run_undos},
+};
+use super::attempt::{Attempt, transaction::StepTransaction};
+use crate::{
+    model::{
+        ending::Mode, journal::Kind, rejections::Cause, resolution::IntoReply, signal::LONGEST_WAIT,
+    },
+    timing::millis,
+};
 
 /// Runs the effects of a [resumable](crate::IdempotencyLayer::resumable) handler or job.
 ///
@@ -36,29 +55,42 @@ use super::{attempt::Attempt, halt::Cause, hold::StepTransactionError, record::K
 ///
 /// # Names, keys and values
 ///
-/// Steps are matched by name, so each needs its own, and they may run in loops or side by side. A
-/// step's key is the [derived key](Attempt::derived_key) of its name. Its value is stored as JSON. A
-/// business failure, such as a declined card, should be a value: an `Err` is never stored.
+/// Steps are matched by name, so each needs its own: in a loop, name a step by its item, and never by its
+/// place. A step's key is the [derived key](Attempt::derived_key) of its name. Its value is stored as JSON,
+/// and every attempt, the first too, gets what that JSON decodes to.
+///
+/// A business failure, such as a declined card, should be a value. An `Err` is never stored, and no new
+/// step starts after one.
 ///
 /// # Errors
 ///
 /// A step returns only its own closure's error. When the step itself cannot go on, as with a name that
 /// is used twice or a value that no longer decodes, it does not return. The handler is dropped once its
 /// other steps have ended, and the caller gets a [`Rejection`](crate::Rejection) that names the step and
-/// the cause. So await steps in the handler, and not in a task that outlives it.
-#[derive(Clone, Debug)]
+/// the cause.
+#[derive(Debug)]
 pub struct Steps(Attempt);
 
-impl Attempt {
-    /// The steps of this attempt. They run only on a resumable layer or engine.
-    pub fn steps(&self) -> Steps {
-        Steps(self.clone())
-    }
-}
-
 impl Steps {
-    /// A step that is safe to run again: a call that its receiver deduplicates by the key that `run` is
-    /// given, or a read, a time or a random value that later attempts must see unchanged.
+    pub(super) fn new(attempt: Attempt) -> Self {
+        attempt.visits().handles += 1;
+        Self(attempt)
+    }
+
+    /// A step that only pins a value, so that every attempt sees the same one: a price, a check, a time
+    /// or a random number. It begins no work, so a refusal after it stands, and it costs no write.
+    pub async fn read<T, E>(
+        &self,
+        name: impl Into<String>,
+        read: impl AsyncFnOnce() -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        self.rerunnable(name.into(), Kind::Read, async |_| read().await).await
+    }
+
+    /// A call that is safe to make again, because its receiver deduplicates by the key that `run` is given.
     ///
     /// If it is interrupted or fails, the next attempt runs it again, with the same key.
     pub async fn repeatable<T, E>(
@@ -69,21 +101,7 @@ impl Steps {
     where
         T: Serialize + DeserializeOwned,
     {
-        let name = self.recorded_name(name.into());
-        let step = async {
-            let step = match start(&self.0, &name, Kind::Repeatable).await? {
-                Start::Finished(value) => return Ok(Ok(value)),
-                Start::Run(step) => step,
-                Start::LookUp(_) => return Err(Cause::KindChanged),
-            };
-            step.enter().await;
-            let key = self.0.derived_key(&name);
-            match step.poll(Box::pin(async { run(&key).await })).await {
-                Ok(value) => step.finish(value).map(Ok),
-                Err(error) => Ok(Err(error)),
-            }
-        };
-        or_halt(&self.0, &name, step).await
+        self.rerunnable(name.into(), Kind::Repeatable, run).await
     }
 
     /// A step that must not be repeated, such as a charge at a provider without idempotency keys. Send
@@ -100,8 +118,13 @@ impl Steps {
         T: Serialize + DeserializeOwned,
     {
         let name = self.recorded_name(name.into());
-        let key = self.0.derived_key(&name);
-        OnceStep::new(&self.0, name, Box::pin(async move { run(&key).await }))
+        // A look-up may spend the key, so it is made only when the effect begins.
+        let recorded = name.clone();
+        OnceStep::new(
+            &self.0,
+            name,
+            Box::pin(async move { run(&self.0.step_key(&recorded)).await }),
+        )
     }
 
     /// A step that writes to the store's own SQL database. Its writes and its value commit
@@ -121,27 +144,96 @@ impl Steps {
         let name = self.recorded_name(name.into());
         let step = async {
             let step = match start(&self.0, &name, Kind::Transaction).await? {
-                Start::Finished(value) => return Ok(Ok(value)),
+                Start::Finished(json) => return recall(&json).map(Ok),
                 Start::Run(step) => step,
                 Start::LookUp(_) => return Err(Cause::KindChanged),
             };
             step.enter().await;
-            let mut transaction = step.attempt.hold().begin_step().await?;
+            let mut transaction = StepTransaction::begin(step.attempt.hold()).await?;
             let connection =
                 transaction.connection().ok_or(Cause::OtherDriver(type_name::<C>()))?;
             let result = step.poll(Box::pin(async { run(connection).await })).await;
-            let encoded = result.as_ref().ok().map(|value| step.encode(value));
-            match encoded {
-                Some(Ok(json)) => step.commit(transaction, json).await?,
-                Some(Err(cause)) => {
-                    transaction.rollback(&name).await?;
-                    return Err(Cause::ValueRefused(cause));
+            let stored =
+                result.map(|value| step.encode(&value).and_then(|json| Ok((decode(&json)?, json))));
+            match stored {
+                Ok(Ok((value, json))) => step.commit(transaction, json).await.map(|()| Ok(value)),
+                Ok(Err(cause)) => {
+                    transaction.rollback(&name).await.and(Err(Cause::ValueRefused(cause)))
                 }
-                None => transaction.rollback(&name).await?,
+                Err(error) => transaction.rollback(&name).await.map(|()| Err(error)),
             }
-            Ok(result)
         };
-        or_halt(&self.0, &name, step).await
+        visit(&self.0, &name, Kind::Transaction, step).await
+    }
+
+    /// Waits for a [signal](crate::Engine::signal) with this `name` and `topic`, for at most `limit` from
+    /// when the step is first reached. It gives the signal's value, or `None` at the deadline.
+    ///
+    /// The topic is whatever the sender will know, such as the provider's id. Only one operation of a scope
+    /// may ever wait for it. Meanwhile the handler is dropped, and the operation holds nothing but its
+    /// record. See the [guide](crate::manual::waiting).
+    pub fn wait<T>(
+        &self,
+        name: impl Into<String>,
+        topic: impl Display,
+        limit: Duration,
+    ) -> WaitStep<'_, T>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        WaitStep::new(&self.0, self.recorded_name(name.into()), Some(topic.to_string()), limit)
+    }
+
+    /// A [wait](Self::wait) that nobody signals.
+    pub async fn sleep(&self, name: impl Into<String>, duration: Duration) {
+        WaitStep::<()>::new(&self.0, self.recorded_name(name.into()), None, duration).await;
+    }
+
+    /// Keeps the next attempt from starting for `pause`, as a provider's `Retry-After` asks. Call it before
+    /// passing on a step's error.
+    pub fn not_before(&self, pause: Duration) {
+        let hold = self.0.hold();
+        let at = hold.now() + millis(pause.min(LONGEST_WAIT));
+        hold.edit_journal(|journal| journal.wakes_at = journal.wakes_at.max(Some(at)));
+    }
+
+    /// Registers what takes back the steps `names`. Call it right after them.
+    ///
+    /// `undo` is ordinary step code. It runs only if the operation is undone and one of those steps has
+    /// happened, after the undos that were registered later. An effect that no undo names is the point of
+    /// no return. See the [guide](crate::manual::undoing).
+    pub fn on_undo<Fut, T, E>(
+        &self,
+        names: impl StepNames,
+        undo: impl FnOnce(Self) -> Fut + Send + 'static,
+    ) where
+        Fut: Future<Output = Result<T, E>> + Send + 'static,
+    {
+        let names: Vec<_> =
+            names.into_names().into_iter().map(|it| self.recorded_name(it)).collect();
+        self.0.visits().undoable.extend(names.iter().cloned());
+        let run = Box::new(|steps| undo(steps).map(|result| result.is_ok()).boxed());
+        self.0.undos().push(Undo { names, run });
+    }
+
+    /// Says that the steps `names` leave nothing to take back, as a declined charge does, so that they are
+    /// no point of no return.
+    pub fn needs_no_undo(&self, names: impl StepNames) {
+        self.on_undo(names, async |_| Ok::<_, ()>(()));
+    }
+
+    /// Undoes the operation, and ends it with `response`: an axum response or a [`Reply`](crate::Reply).
+    ///
+    /// It never returns. The decision is stored, the handler is dropped, and its undos run.
+    pub async fn undo<T>(&self, response: impl IntoReply) -> T {
+        let cause = match response.into_reply().and_then(|reply| self.0.adopt(&reply)) {
+            _ if self.0.mode() != Mode::Resumable => Cause::NotResumable,
+            _ if self.0.visits().is_undoing => Cause::Nested,
+            Some(reply) => match undo::decide(&self.0, reply).await {},
+            None => Cause::BadReply,
+        };
+        halt(&self.0, "undo", cause);
+        pending().await
     }
 
     /// Declares that the step now called `to` used to be called `from`. Call it before the first step.
@@ -172,9 +264,55 @@ impl Steps {
         self
     }
 
+    /// Whether this operation went past the place of the step `name` before a deploy added that step.
+    ///
+    /// Ask at that place. Such an operation may have been charged or shipped, so keep it on the old path:
+    ///
+    /// ```
+    /// # async fn screen() -> std::io::Result<bool> { Ok(true) }
+    /// # async fn checkout(steps: tower_idempotency::Steps) -> std::io::Result<&'static str> {
+    /// if !steps.has_passed("screen") && !steps.read("screen", async || screen().await).await? {
+    ///     return Ok("refused, and not charged");
+    /// }
+    /// # Ok("") }
+    /// ```
+    pub fn has_passed(&self, name: impl Into<String>) -> bool {
+        let (name, visits) = (self.recorded_name(name.into()), self.0.visits());
+        self.0.hold().inspect(|data| {
+            let journal = data.journal.as_deref();
+            journal.is_some_and(|it| it.step(&name).is_none() && visits.missed(it).is_some())
+        })
+    }
+
     /// The attempt that these steps belong to.
     pub fn attempt(&self) -> &Attempt {
         &self.0
+    }
+
+    async fn rerunnable<T, E>(
+        &self,
+        name: String,
+        kind: Kind,
+        run: impl AsyncFnOnce(&str) -> Result<T, E>,
+    ) -> Result<T, E>
+    where
+        T: Serialize + DeserializeOwned,
+    {
+        let name = self.recorded_name(name);
+        let step = async {
+            let step = match start(&self.0, &name, kind).await? {
+                Start::Finished(json) => return recall(&json).map(Ok),
+                Start::Run(step) => step,
+                Start::LookUp(_) => return Err(Cause::KindChanged),
+            };
+            step.enter().await;
+            let key = self.0.step_key(&name);
+            match step.poll(Box::pin(async { run(&key).await })).await {
+                Ok(value) => step.finish(&value).map(Ok),
+                Err(error) => Ok(Err(error)),
+            }
+        };
+        visit(&self.0, &name, kind, step).await
     }
 
     fn recorded_name(&self, name: String) -> String {
@@ -182,13 +320,16 @@ impl Steps {
     }
 }
 
-impl From<StepTransactionError> for Cause {
-    fn from(error: StepTransactionError) -> Self {
-        match error {
-            StepTransactionError::NotOffered => Self::NoTransactions,
-            StepTransactionError::Store => Self::TransactionFailed,
-            StepTransactionError::Escaped => Self::Escaped,
-        }
+impl Clone for Steps {
+    fn clone(&self) -> Self {
+        Self::new(self.0.clone())
+    }
+}
+
+impl Drop for Steps {
+    fn drop(&mut self) {
+        self.0.visits().handles -= 1;
+        self.0.hold().wake();
     }
 }
 

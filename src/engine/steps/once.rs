@@ -5,14 +5,23 @@ use std::{fmt, future::Pending, pin::Pin, time::Duration};
 use futures_util::future::BoxFuture;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::run::{Start, or_halt, start};
-use crate::engine::{
-    attempt::Attempt,
-    halt::Cause,
-    record::{Kind, Progress},
+use super::run::{Start, recall, start, visit};
+use crate::{
+    engine::Attempt,
+    model::{
+        journal::{Kind, Progress},
+        rejections::Cause,
+    },
 };
 
 type ErrorTest<'a, E> = Box<dyn FnOnce(&E) -> bool + Send + 'a>;
+
+/// When a look-up that finds nothing shows that nothing has happened.
+#[derive(Clone, Copy)]
+enum LookUp {
+    After(Duration),
+    Voiding,
+}
 
 /// A step that must not be repeated, made by [`Steps::once`](crate::Steps::once).
 ///
@@ -57,36 +66,62 @@ where
         quiet_period: Duration,
         find: impl AsyncFnOnce(&str) -> Result<Option<T>, E>,
     ) -> Result<T, E> {
-        let key = self.attempt.derived_key(&self.name);
-        self.run(Some((quiet_period, Box::pin(async move { find(&key).await })))).await
+        self.with_look_up(LookUp::After(quiet_period), find).await
+    }
+
+    /// The same for a call to another service that uses this crate. `find` makes the key void if that service
+    /// has no record of it, so its `None` is exact, and no quiet period is needed. The step then runs under
+    /// a next key.
+    pub async fn or_void(
+        self,
+        find: impl AsyncFnOnce(&str) -> Result<Option<T>, E>,
+    ) -> Result<T, E> {
+        self.with_look_up(LookUp::Voiding, find).await
+    }
+
+    async fn with_look_up(
+        self,
+        how: LookUp,
+        find: impl AsyncFnOnce(&str) -> Result<Option<T>, E>,
+    ) -> Result<T, E> {
+        let key = self.attempt.step_key(&self.name);
+        self.run(Some((how, Box::pin(async move { find(&key).await })))).await
     }
 
     async fn run(
         self,
-        look_up: Option<(Duration, Pin<Box<impl Future<Output = Result<Option<T>, E>>>>)>,
+        look_up: Option<(LookUp, Pin<Box<impl Future<Output = Result<Option<T>, E>>>>)>,
     ) -> Result<T, E> {
         let Self { attempt, name, effect, had_no_effect } = self;
+        let kind = Kind::Once { has_look_up: look_up.is_some() };
         let step = async {
-            let kind = Kind::Once { has_look_up: look_up.is_some() };
             let step = match (start(attempt, &name, kind).await?, look_up) {
-                (Start::Finished(value), _) => return Ok(Ok(value)),
+                (Start::Finished(json), _) => return recall(&json).map(Ok),
                 (Start::Run(step), _) => step,
                 (Start::LookUp(_), None) => return Err(Cause::InDoubt),
-                (Start::LookUp(step), Some((quiet_period, find))) => {
+                (Start::LookUp(step), Some((how, find))) => {
                     // This is measured first, because a call can land while the look-up is under way.
-                    let quiet_left = attempt.hold().quiet_left(&name, quiet_period);
+                    let quiet_left = match how {
+                        LookUp::After(quiet_period) => {
+                            attempt.hold().quiet_left(&name, quiet_period)
+                        }
+                        LookUp::Voiding => Duration::ZERO,
+                    };
                     match step.poll(find).await {
-                        Ok(Some(value)) => return step.finish(value).map(Ok),
+                        Ok(Some(value)) => return step.finish(&value).map(Ok),
                         Ok(None) if quiet_left.is_zero() => {}
                         Ok(None) => return Err(Cause::QuietPeriod(quiet_left)),
                         Err(error) => return Ok(Err(error)),
                     }
+                    attempt
+                        .hold()
+                        .edit(|data| data.note_absence(&name, matches!(how, LookUp::Voiding)));
                     step
                 }
             };
             step.enter().await;
             match step.poll(effect).await {
-                Ok(value) => step.finish(value).map(Ok),
+                Ok(value) => step.finish(&value).map(Ok),
                 Err(error) => {
                     if had_no_effect.is_some_and(|had_no_effect| had_no_effect(&error)) {
                         step.record(Progress::NotApplied);
@@ -95,7 +130,7 @@ where
                 }
             }
         };
-        or_halt(attempt, &name, step).await
+        visit(attempt, &name, kind, step).await
     }
 }
 

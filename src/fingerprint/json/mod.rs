@@ -1,43 +1,29 @@
-//! The canonical form of JSON, made in one pass and without a tree.
+//! The canonical form of what is selected in a JSON body, made in one pass and without a tree.
 //!
-//! The [`parser`] writes each token in its canonical form, in the order of the input. [`order`]
+//! The [`Parser`] writes each token in its canonical form, in the order of the input. [`Order`]
 //! notes in which order the written pieces are to be hashed. So each byte is copied twice, however
 //! deeply it is nested.
 
-mod key;
-mod number;
-mod order;
 mod outline;
 mod parser;
 mod search;
-mod select;
-mod string;
+mod token;
 
-use std::cell::RefCell;
+use std::{cell::RefCell, ptr};
 
 pub(crate) use self::outline::Outline;
-pub(super) use self::{key::key, search::find};
-use self::{order::Order, parser::Parser};
+use self::{
+    parser::{Fate, Order, Parser},
+    token::{Cursor, tag, without_bom},
+};
+pub(super) use self::{
+    search::{find, key},
+    token::Stop,
+};
 use super::{
-    error::Stop,
     hasher::{Hasher, SHORT_SPAN},
     selection::Node,
 };
-
-/// Each token starts with one of these. None occurs in UTF-8, so text needs no escapes or lengths.
-mod tag {
-    /// An element that the selection leaves out.
-    pub(super) const HOLE: u8 = 0xf5;
-    pub(super) const NULL: u8 = 0xf6;
-    pub(super) const FALSE: u8 = 0xf7;
-    pub(super) const TRUE: u8 = 0xf8;
-    pub(super) const NUMBER: u8 = 0xf9;
-    pub(super) const STRING: u8 = 0xfa;
-    pub(super) const NAME: u8 = 0xfb;
-    pub(super) const ARRAY: u8 = 0xfc;
-    pub(super) const OBJECT: u8 = 0xfd;
-    pub(super) const END: u8 = 0xfe;
-}
 
 /// Keeps offsets into the output within 32 bits. A longer body is hashed as bytes.
 const MAX_LEN: usize = 512 << 20;
@@ -47,32 +33,6 @@ const MAX_REUSING_LEN: usize = 128 << 10;
 
 thread_local! {
     static REUSED: RefCell<Document> = const { RefCell::new(Document::new()) };
-}
-
-/// How far the input has been read, and the output written.
-///
-/// With 32 bits each, the compiler knows that adding to them cannot overflow a `usize`.
-#[derive(Clone, Copy, Default)]
-struct Cursor {
-    read: u32,
-    written: u32,
-}
-
-impl Cursor {
-    #[inline(always)]
-    fn read(self) -> usize {
-        self.read as usize
-    }
-
-    #[inline(always)]
-    fn written(self) -> usize {
-        self.written as usize
-    }
-
-    #[inline(always)]
-    fn advance(self, read: usize, written: usize) -> Self {
-        Self { read: self.read + read as u32, written: self.written + written as u32 }
-    }
 }
 
 /// A document in canonical form.
@@ -99,17 +59,17 @@ impl Document {
             self.output = vec![0; room.next_multiple_of(4096)];
         }
         let mut parser = Parser { input, output: &mut self.output, order: &mut self.order };
-        select::document(&mut parser, selection, max_depth)
+        select(&mut parser, selection, max_depth)
     }
 }
 
 /// Lends `then` the canonical form of what is selected in `body`.
-pub(super) fn parse(
+pub(super) fn parse<T>(
     body: &[u8],
     selection: &Node,
     max_depth: usize,
-    then: impl FnOnce(&Document),
-) -> Result<(), Stop> {
+    then: impl FnOnce(&Document) -> T,
+) -> Result<T, Stop> {
     if body.len() > MAX_LEN || str::from_utf8(body).is_err() {
         return Err(Stop::Malformed);
     }
@@ -123,10 +83,152 @@ pub(super) fn parse(
     }
 }
 
-fn without_bom(body: &[u8]) -> &[u8] {
-    body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
+/// The outline of what is selected in `body`, if that is well formed.
+pub(super) fn outline(body: &[u8], selection: &Node, max_depth: usize) -> Option<Outline> {
+    let canonical = |document: &Document| {
+        document.order.spans().map(|span| &document.output[span]).collect::<Vec<_>>().concat()
+    };
+    Some(Outline::of(&parse(body, selection, max_depth, canonical).ok()?))
 }
 
-fn is_space(byte: u8) -> bool {
-    matches!(byte, b' ' | b'\t' | b'\n' | b'\r')
+/// Writes what `root` selects of a document, or more if that would be unsafe.
+fn select(parser: &mut Parser<'_>, root: &Node, levels: usize) -> Result<(), Stop> {
+    let whole = |parser: &mut Parser<'_>| parser.document(|parser, at| parser.value(at, levels));
+    let mut covered = root.covered || !root.covers_below;
+    loop {
+        if covered && !root.excludes_below {
+            return whole(parser);
+        }
+        let mut walk = Walk::default();
+        parser.document(|parser, at| Ok(walk.value(parser, root, covered, at, levels)?.0))?;
+        if walk.ambiguous {
+            return whole(parser);
+        }
+        if covered || walk.found {
+            return Ok(());
+        }
+        // Or else all bodies that lack the covered pointers would be one request.
+        covered = true;
+    }
+}
+
+/// Applies a selection while parsing. What it leaves out is still parsed, and then taken back.
+#[derive(Default)]
+struct Walk<'s> {
+    /// Whether anything covered was kept.
+    found: bool,
+    /// Whether a member on the way to a pointer came twice. Dropping one of the two for being
+    /// empty would hide that it overrides the other.
+    ambiguous: bool,
+    /// Each node at most once.
+    entered: Vec<&'s Node>,
+}
+
+impl<'s> Walk<'s> {
+    /// Writes the value at `node`. `covered` says whether it is within a covered pointer.
+    fn value(
+        &mut self,
+        parser: &mut Parser<'_>,
+        node: &'s Node,
+        covered: bool,
+        mut at: Cursor,
+        levels: usize,
+    ) -> Result<(Cursor, Fate), Stop> {
+        let has_index = || node.children.iter().any(|(token, _)| token.index.is_some());
+        match parser.peek(&mut at)? {
+            b'{' => self.object(parser, node, covered, at, levels),
+            b'[' if has_index() => self.array(parser, node, covered, at, levels),
+            b'n' if !covered => Ok((parser.value(at, levels)?, Fate::Dropped)),
+            // No pointer can enter this, yet the handler may read it: serde takes an array for a
+            // struct.
+            _ => {
+                self.found |= covered;
+                Ok((parser.value(at, levels)?, Fate::Kept))
+            }
+        }
+    }
+
+    fn object(
+        &mut self,
+        parser: &mut Parser<'_>,
+        node: &'s Node,
+        covered: bool,
+        at: Cursor,
+        levels: usize,
+    ) -> Result<(Cursor, Fate), Stop> {
+        let end = parser.object(at, levels, |parser, at, levels| {
+            parser.member(at, |parser, name, at| {
+                let name = &parser.output[name];
+                if node.excluded_prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
+                    return Ok((parser.value(at, levels)?, Fate::Dropped));
+                }
+                let child = node.children.iter().find(|(token, _)| token.name.as_bytes() == name);
+                self.child(parser, child.map(|(_, child)| child), covered, at, levels)
+            })
+        })?;
+        let is_empty = parser.output[at.written() + 1] == tag::END;
+        Ok((end, if is_empty { Fate::Dropped } else { Fate::Kept }))
+    }
+
+    /// An element that is left out leaves a hole, so that the others keep their places.
+    fn array(
+        &mut self,
+        parser: &mut Parser<'_>,
+        node: &'s Node,
+        covered: bool,
+        at: Cursor,
+        levels: usize,
+    ) -> Result<(Cursor, Fate), Stop> {
+        let mut index = 0;
+        let mut kept_until = None;
+        let end = parser.array(at, levels, |parser, at, levels| {
+            let child = node.children.iter().find(|(token, _)| token.index == Some(index));
+            index += 1;
+            let before = parser.order.mark();
+            let (end, fate) =
+                self.child(parser, child.map(|(_, child)| child), covered, at, levels)?;
+            if fate == Fate::Kept {
+                kept_until = Some(end.written);
+                return Ok(end);
+            }
+            parser.order.rewind(before);
+            parser.output[at.written()] = tag::HOLE;
+            Ok(Cursor { written: at.written + 1, ..end })
+        })?;
+        if covered {
+            self.found = true;
+            return Ok((end, Fate::Kept));
+        }
+        // Only elements are covered here, so the array's length does not count.
+        let Some(written) = kept_until else { return Ok((end, Fate::Dropped)) };
+        parser.output[written as usize] = tag::END;
+        Ok((Cursor { written: written + 1, ..end }, Fate::Kept))
+    }
+
+    /// Writes a member's value or an element, at `node` if a pointer leads there.
+    fn child(
+        &mut self,
+        parser: &mut Parser<'_>,
+        node: Option<&'s Node>,
+        covered: bool,
+        at: Cursor,
+        levels: usize,
+    ) -> Result<(Cursor, Fate), Stop> {
+        let covered = covered || node.is_some_and(|node| node.covered);
+        let fate = match node {
+            Some(node) if node.excluded => Fate::Dropped,
+            Some(node) if (if covered { node.excludes_below } else { node.covers_below }) => {
+                if self.entered.iter().any(|entered| ptr::eq(*entered, node)) {
+                    self.ambiguous = true;
+                } else {
+                    self.entered.push(node);
+                }
+                return self.value(parser, node, covered, at, levels);
+            }
+            _ if covered => Fate::Kept,
+            _ => Fate::Dropped,
+        };
+        self.found |= fate == Fate::Kept;
+        Ok((parser.value(at, levels)?, fate))
+    }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
-use super::{Document, tag};
+use super::token::tag;
 use crate::wire::{Field, Writer};
 
 /// An outline is stored with its record. A value whose parts would pass a limit is taken whole.
@@ -23,13 +23,11 @@ const VALUE: u64 = 1;
 pub(crate) struct Outline(pub(crate) Bytes);
 
 impl Outline {
-    pub(in crate::fingerprint) fn of(document: &Document) -> Self {
-        let spans: Vec<_> = document.order.spans().map(|span| &document.output[span]).collect();
-        let canonical = spans.concat();
+    pub(super) fn of(canonical: &[u8]) -> Self {
         let (mut values_left, mut bytes_left) = (MAX_VALUES - 1, MAX_POINTER_BYTES);
         let mut out = Writer::with_capacity(256);
         // Breadth first, so that the limits cut off the deepest values.
-        let mut queue = VecDeque::from([(String::new(), &canonical[..], 0)]);
+        let mut queue = VecDeque::from([(String::new(), canonical, 0)]);
         while let Some((pointer, value, depth)) = queue.pop_front() {
             out.joined(VALUE, &[&Sha256::digest(value)[..DIGEST_LEN], pointer.as_bytes()]);
             if depth < MAX_DEPTH

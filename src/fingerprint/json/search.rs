@@ -1,22 +1,50 @@
-//! Finds the value at a pointer in a JSON body.
+//! Finds the value at a pointer in a JSON body, such as an idempotency key.
 //!
 //! This checks as little as it can. A handler's parser may pass over a flaw, such as bad UTF-8 in a
 //! member that it has no use for, and missing a key there would run the request unprotected.
 
 use std::borrow::Cow;
 
-use super::{is_space, without_bom};
-use crate::fingerprint::{Pointer, pointer::Token};
+use super::token::{is_space, without_bom};
+use crate::{
+    fingerprint::selection::{Pointer, Token},
+    key::Problem,
+};
 
-#[derive(Default)]
-pub(in crate::fingerprint) struct Found<'a> {
-    /// As it was sent. A string is closed, but any other value may be cut off or malformed.
-    pub(in crate::fingerprint) value: Option<&'a [u8]>,
-    /// Whether a member that the pointer names or passes through came twice.
-    pub(in crate::fingerprint) is_repeated: bool,
+/// The string or the integer at `pointer`. A `null` is no key.
+pub(crate) fn key(body: &[u8], pointer: &Pointer) -> Result<Option<String>, Problem> {
+    let found = find(body, pointer);
+    let Some(value) = found.value else { return Ok(None) };
+    if found.is_repeated {
+        return Err(Problem::Repeated);
+    }
+    match value {
+        b"null" => Ok(None),
+        [b'"', ..] => Ok(Some(text(value).ok_or(Problem::NotUtf8)?.into_owned())),
+        _ if is_integer(value) => Ok(Some(value.iter().copied().map(char::from).collect())),
+        _ => Err(Problem::NotAString),
+    }
 }
 
-pub(in crate::fingerprint) fn find<'a>(body: &'a [u8], pointer: &Pointer) -> Found<'a> {
+/// An id with a fraction or an exponent has been a float, which may have rounded it to another id.
+fn is_integer(value: &[u8]) -> bool {
+    match value {
+        [b'1'..=b'9', rest @ ..] | [b'-', b'1'..=b'9', rest @ ..] => {
+            rest.iter().all(u8::is_ascii_digit)
+        }
+        _ => value == b"0",
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Found<'a> {
+    /// As it was sent. A string is closed, but any other value may be cut off or malformed.
+    pub(crate) value: Option<&'a [u8]>,
+    /// Whether a member that the pointer names or passes through came twice.
+    pub(crate) is_repeated: bool,
+}
+
+pub(crate) fn find<'a>(body: &'a [u8], pointer: &Pointer) -> Found<'a> {
     let mut search = Search { rest: without_bom(body), found: Found::default() };
     // What was found before a flaw still stands.
     let _ = search.value(pointer.tokens());
@@ -128,7 +156,7 @@ impl<'a> Search<'a> {
 }
 
 /// The text of a string, given with its quotes.
-pub(super) fn text(quoted: &[u8]) -> Option<Cow<'_, str>> {
+fn text(quoted: &[u8]) -> Option<Cow<'_, str>> {
     if quoted.contains(&b'\\') {
         serde_json::from_slice(quoted).ok().map(Cow::Owned)
     } else {

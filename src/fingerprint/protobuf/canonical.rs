@@ -7,19 +7,20 @@ use super::{
     schema::{Holds, MessageType},
     wire::{self, Occurrence, Value, WireType},
 };
-use crate::fingerprint::{ContentError, hasher::Hasher};
+use crate::fingerprint::{content::ContentError, grpc::unreadable, hasher::Hasher};
 
 /// Two values that the wire format leaves unused, in place of a key's wire type.
 const NESTED: u8 = 6;
 const EXCLUDED: u8 = 7;
 
-/// How messages are read.
+/// How the messages of one call are read.
 #[derive(Clone, Copy)]
-pub(in crate::fingerprint) struct Reader {
-    pub(in crate::fingerprint) max_depth: usize,
+pub(crate) struct Reader<'a> {
+    pub(crate) input: MessageType<'a>,
+    pub(crate) max_depth: usize,
     /// Whether a message that a server could not decode is an error. Otherwise it has no digest, or
     /// has one although a string is not UTF-8 or an excluded field is malformed.
-    pub(in crate::fingerprint) must_decode: bool,
+    pub(crate) must_decode: bool,
 }
 
 /// Why a message has no canonical form.
@@ -30,15 +31,11 @@ enum Flaw<'s> {
     InField(MessageType<'s>, u32, &'static str),
 }
 
-impl Reader {
+impl Reader<'_> {
     /// `None` if the message does not fit its type.
-    pub(in crate::fingerprint) fn digest(
-        self,
-        of: MessageType<'_>,
-        message: &[u8],
-    ) -> Result<Option<[u8; 32]>, ContentError> {
+    pub(crate) fn digest(self, message: &[u8]) -> Result<Option<[u8; 32]>, ContentError> {
         let mut hasher = Hasher::new();
-        let cause = match self.write_message(&mut hasher, of, message, self.max_depth) {
+        let cause = match self.write_message(&mut hasher, self.input, message, self.max_depth) {
             Ok(()) => return Ok(Some(hasher.finish())),
             Err(Flaw::TooDeep) => return Err(ContentError::TooDeep { limit: self.max_depth }),
             Err(_) if !self.must_decode => return Ok(None),
@@ -48,8 +45,7 @@ impl Reader {
                 format!("the field {}.{name} {flaw}", of.full_name())
             }
         };
-        let cause = format!("the gRPC message cannot be decoded: {cause}");
-        Err(ContentError::Unreadable { cause })
+        Err(unreadable(format!("the gRPC message cannot be decoded: {cause}")))
     }
 
     fn write_message<'s>(

@@ -58,7 +58,7 @@ pub(super) enum Holds {
 
 /// One message of a schema.
 #[derive(Clone, Copy)]
-pub(in crate::fingerprint) struct MessageType<'a> {
+pub(crate) struct MessageType<'a> {
     schema: &'a Schema,
     message: &'a Message,
 }

@@ -1,4 +1,10 @@
+//! JSON: fixed cases, keys in a body, and properties over generated documents.
+
+use fastrand::Rng;
+use proptest::{collection, prelude::*, sample::Index, test_runner::RngSeed};
+
 use super::*;
+use crate::key::Problem;
 
 fn of(body: impl AsRef<[u8]>) -> Fingerprint {
     typed(JSON, body)
@@ -200,4 +206,216 @@ fn nesting_is_limited_exactly_and_the_deepest_allowed_fits_a_small_stack() {
             }
         }
     });
+}
+
+fn key(pointer: &str, body: impl AsRef<[u8]>) -> Result<Option<String>, KeyLookupError> {
+    Fingerprinter::new().json_key(body.as_ref(), &Pointer::parse(pointer).unwrap())
+}
+
+#[test]
+fn the_key_is_found_however_the_body_is_spelled() {
+    for (pointer, body) in [
+        ("/o/k", r#"{"o":{"k":"é"}}"#),
+        ("/o/k", "\u{feff} { \"\\u006f\" :\r\n{ \"n\" : 1 , \"k\" : \"\\u00e9\" } }"),
+        ("/k", r#"{"a":{"k":"no","b":[1,{},"]}"]},"c":"\\","d":"\"k\":","e":-1e5,"k":"é"}"#),
+        ("/k", r#"{"a":1,"a":2,"k":"é"}"#),
+        ("/1/0", r#"[["no"], ["é", "no"], ["no"]]"#),
+        ("/1", r#"[7,"é"]"#),
+        ("/1", r#"{"1":"é"}"#),
+        ("/a~1b/~01/", r#"{"a/b":{"~1":{"":"é"}}}"#),
+        ("", r#""é""#),
+    ] {
+        assert_eq!(key(pointer, body), Ok(Some("é".into())), "{body}");
+    }
+}
+
+#[test]
+fn an_integer_is_the_key_of_its_digits_however_many_they_are() {
+    for digits in ["0", "10000", "-7", "123456789012345678901234567890"] {
+        assert_eq!(key("/k", format!("{{\"k\": {digits}\r\n}}")), Ok(Some(digits.into())));
+    }
+}
+
+#[test]
+fn a_flaw_elsewhere_in_the_body_does_not_hide_the_key() {
+    let deep = format!(r#"{{"a":{}{},"k":"x"}}"#, "[".repeat(100_000), "]".repeat(100_000));
+    let bodies: [&[u8]; 5] = [
+        br#"{"k":"x""#,
+        br#"{"k":"x"} and more"#,
+        br#"{"a":NaN,"b":"\ud800","k":"x",}"#,
+        b"{\"\xff\":\"\xff\n\",\"k\":\"x\"}",
+        deep.as_bytes(),
+    ];
+    for body in bodies {
+        assert_eq!(key("/k", body), Ok(Some("x".into())));
+    }
+}
+
+#[test]
+fn a_body_without_the_member_has_no_key() {
+    let bodies = r#"{} [] 1 {"k":"x"} {"o":null} {"o":{"k":null}} {"o":"k"} {"o":["k"]} {"o":{"K":"x"}} {"o":{},"o":{}}
+        o=1 {"o":{"k":"x {"o":{"k":"x\ {"o" {"o"{"k":"x"}} {"a":] {"o":[}"#;
+    for body in bodies.split_whitespace().chain([""]) {
+        assert_eq!(key("/o/k", body), Ok(None), "{body}");
+    }
+    assert_eq!(key("/01", r#"["a","b"]"#), Ok(None));
+}
+
+#[test]
+fn a_key_that_is_no_string_or_is_in_doubt_is_refused() {
+    for (body, problem) in [
+        (r#"{"o":{"k":1.0}}"#, Problem::NotAString),
+        (r#"{"o":{"k":1e4}}"#, Problem::NotAString),
+        (r#"{"o":{"k":007}}"#, Problem::NotAString),
+        (r#"{"o":{"k":-0}}"#, Problem::NotAString),
+        (r#"{"o":{"k":true}}"#, Problem::NotAString),
+        (r#"{"o":{"k":"x","k":null}}"#, Problem::Repeated),
+        (r#"{"o":{"k":["x"]}}"#, Problem::NotAString),
+        (r#"{"o":{"k":"\ud800"}}"#, Problem::NotUtf8),
+        (r#"{"o":{"k":"x","\u006b":"x"}}"#, Problem::Repeated),
+        (r#"{"o":{"k":null,"k":"x"}}"#, Problem::Repeated),
+        (r#"{"o":{"k":"x"},"o":{}}"#, Problem::Repeated),
+        (r#"{"o":[],"o":{"k":"x"}}"#, Problem::Repeated),
+    ] {
+        assert_eq!(key("/o/k", body), Err(problem.into()), "{body}");
+    }
+    assert_eq!(key("", b"\"\xff\""), Err(Problem::NotUtf8.into()));
+}
+
+/// Two of these are equal exactly when the JSON values are.
+#[derive(Clone, Debug, PartialEq)]
+enum Value {
+    Literal(&'static str),
+    /// Digits that do not end with a zero, and a power of ten.
+    Number(i128, i32),
+    Text(String),
+    Array(Vec<Value>),
+    Object(std::collections::BTreeMap<String, Value>),
+}
+
+fn text() -> impl Strategy<Value = String> {
+    "(shipping_)?[ab \"\\\\/\n\\x00é😀]{0,4}"
+}
+
+fn value() -> impl Strategy<Value = Value> {
+    let digits = prop_oneof![-999..999_i128, any::<i128>()].prop_filter("zero", |it| it % 10 != 0);
+    let scalar = prop_oneof![
+        proptest::sample::select(&["null", "true", "false", "0"]).prop_map(Value::Literal),
+        (digits, -20..20).prop_map(|(digits, power)| Value::Number(digits, power)),
+        text().prop_map(Value::Text),
+    ];
+    scalar.prop_recursive(4, 40, 6, |inner| {
+        prop_oneof![
+            collection::vec(inner.clone(), 0..5).prop_map(Value::Array),
+            collection::btree_map(text(), inner, 0..8).prop_map(Value::Object),
+        ]
+    })
+}
+
+impl Value {
+    fn spell(&self, rng: &mut Rng) -> String {
+        let spelled = match self {
+            Self::Literal(text) => (*text).to_owned(),
+            Self::Number(digits, power) => spell_number(*digits, *power, rng),
+            Self::Text(text) => spell_text(text, rng),
+            Self::Array(elements) => {
+                let elements: Vec<_> = elements.iter().map(|element| element.spell(rng)).collect();
+                format!("[{}]", elements.join(","))
+            }
+            Self::Object(members) => {
+                let mut spelled = Vec::new();
+                for (name, value) in members {
+                    spelled.push(format!("{}:{}", spell_text(name, rng), value.spell(rng)));
+                }
+                rng.shuffle(&mut spelled);
+                format!("{{{}}}", spelled.join(","))
+            }
+        };
+        spaced(&spelled, rng)
+    }
+
+    /// Puts `new` in place of this value or of one within it.
+    fn replace_somewhere(&mut self, new: Self, rng: &mut Rng) {
+        let within: Vec<_> = match self {
+            Self::Array(elements) => elements.iter_mut().collect(),
+            Self::Object(members) => members.values_mut().collect(),
+            _ => Vec::new(),
+        };
+        match rng.choice(within).filter(|_| rng.u8(..8) > 0) {
+            Some(inner) => inner.replace_somewhere(new, rng),
+            None => *self = new,
+        }
+    }
+}
+
+fn spaced(text: &str, rng: &mut Rng) -> String {
+    let mut space = || rng.choice(["", "", "", " ", "\r\n\t"]).unwrap();
+    format!("{}{text}{}", space(), space())
+}
+
+fn spell_text(text: &str, rng: &mut Rng) -> String {
+    let mut spelled = String::new();
+    for character in text.chars() {
+        if rng.u8(..4) == 0 {
+            let mut units = [0; 2];
+            let units = character.encode_utf16(&mut units);
+            spelled.extend(units.iter().map(|unit| format!("\\u{unit:04X}")));
+        } else {
+            let quoted = serde_json::to_string(&character).unwrap();
+            spelled.push_str(&quoted[1..quoted.len() - 1]);
+        }
+    }
+    spaced(&format!("\"{spelled}\""), rng)
+}
+
+fn spell_number(digits: i128, power: i32, rng: &mut Rng) -> String {
+    let exponent = if rng.bool() { 0 } else { rng.i32(-25..25) };
+    let places = (exponent - power).max(0) + rng.i32(..).rem_euclid(3);
+    let zeros = "0".repeat((power - exponent + places) as usize);
+    let all = format!("{}{zeros}", digits.unsigned_abs());
+    let all = format!("{all:0>width$}", width = places as usize + 1);
+    let (whole, fraction) = all.split_at(all.len() - places as usize);
+    let sign = if digits < 0 { "-" } else { "" };
+    let point = if fraction.is_empty() { "" } else { "." };
+    let exponent = if exponent == 0 { String::new() } else { format!("E{exponent:+03}") };
+    format!("{sign}{whole}{point}{fraction}{exponent}")
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(400)
+    })]
+
+    #[test]
+    fn respelling_a_document_never_changes_its_fingerprint(value in value(), seed: u64) {
+        let rng = &mut Rng::with_seed(seed);
+        prop_assert_eq!(typed(JSON, value.spell(rng)), typed(JSON, value.spell(rng)));
+    }
+
+    #[test]
+    fn changing_a_value_always_changes_the_fingerprint(old in value(), new in value(), seed: u64) {
+        let rng = &mut Rng::with_seed(seed);
+        let mut changed = old.clone();
+        changed.replace_somewhere(new, rng);
+        let same = typed(JSON, old.spell(rng)) == typed(JSON, changed.spell(rng));
+        prop_assert_eq!(same, old == changed);
+    }
+
+    #[test]
+    fn what_is_valid_is_what_serde_json_can_pass_over(
+        value in value(),
+        seed: u64,
+        place: Index,
+        edit in r#"[\[\]{}",:\\ue.+\-019 \n]{0,2}"#,
+        removed in 0..2_usize,
+    ) {
+        let mut body = value.spell(&mut Rng::with_seed(seed)).into_bytes();
+        let place = place.index(body.len());
+        body.splice(place..place + removed, edit.bytes());
+        let valid = str::from_utf8(&body)
+            .is_ok_and(|text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok());
+        prop_assert_eq!(typed(JSON, &body) != specified(b'b', &body), valid);
+    }
 }

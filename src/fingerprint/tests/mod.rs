@@ -1,15 +1,11 @@
 //! Tests by kind of content, and what they share.
 
-mod endpoint;
 mod form;
 mod grpc;
-mod interpretation;
 mod json;
-mod json_key;
-mod json_properties;
-mod multipart;
 #[cfg(feature = "grpc")]
 mod protobuf;
+mod request;
 mod selection;
 mod vectors;
 

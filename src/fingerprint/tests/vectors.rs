@@ -92,7 +92,7 @@ fn settings_that_make_more_requests_match() {
 
 #[test]
 fn interpretations() {
-    use super::interpretation::of;
+    use super::request::interpretation as of;
 
     assert_eq!(of("application/merge-patch+json", "{}"), 0x5065_68ba_25b1_2a3b);
     assert_eq!(of("Text/CSV; Header=Present; charset=Latin1", "a"), 0x24c7_db12_c093_8042);

@@ -9,7 +9,7 @@ use utoipa::openapi::{
 };
 
 /// Whether `parameter` is the header `name`, or refers to it.
-pub(super) fn is_header(parameter: &RefOr<Parameter>, name: &str, shared: &Components) -> bool {
+pub(crate) fn is_header(parameter: &RefOr<Parameter>, name: &str, shared: &Components) -> bool {
     match parameter {
         RefOr::T(parameter) => Some(parameter),
         RefOr::Ref(reference) => resolve(reference, "parameters", &shared.parameters),
@@ -19,7 +19,7 @@ pub(super) fn is_header(parameter: &RefOr<Parameter>, name: &str, shared: &Compo
 
 /// The response, to be changed. A shared one is copied first, because other operations use it too.
 /// `None` for a reference that cannot be followed, such as one to another document.
-pub(super) fn owned<'a>(
+pub(crate) fn owned<'a>(
     response: &'a mut RefOr<Response>,
     shared: &Components,
 ) -> Option<&'a mut Response> {
@@ -34,7 +34,7 @@ pub(super) fn owned<'a>(
 
 /// The entry for `status`. A new one hides the entry for its range, or the default one, so it starts
 /// as a copy of that.
-pub(super) fn entry(responses: &mut Responses, status: u16) -> &mut RefOr<Response> {
+pub(crate) fn entry(responses: &mut Responses, status: u16) -> &mut RefOr<Response> {
     let responses = &mut responses.responses;
     let hidden = responses.get(&format!("{}XX", status / 100)).or(responses.get("default"));
     let new = hidden.cloned().unwrap_or(RefOr::T(Response::default()));
@@ -45,14 +45,14 @@ fn has_header(response: &Response, name: &str) -> bool {
     response.headers.keys().any(|other| other.eq_ignore_ascii_case(name))
 }
 
-pub(super) fn add_header(response: &mut Response, name: &str, header: Header) {
+pub(crate) fn add_header(response: &mut Response, name: &str, header: Header) {
     if !has_header(response, name) {
         response.headers.insert(name.to_owned(), RefOr::T(header));
     }
 }
 
 /// Allows `body` too, beside whatever the handler answers with this status.
-pub(super) fn add_body(response: &mut Response, media_type: &str, body: Ref) {
+pub(crate) fn add_body(response: &mut Response, media_type: &str, body: Ref) {
     match response.content.get_mut(media_type) {
         Some(RefOr::T(Content { schema: Some(own), .. })) => {
             let either = AnyOfBuilder::new().item(own.clone()).item(body).build();

@@ -4,12 +4,12 @@ use http::{HeaderMap, StatusCode};
 
 use super::Status;
 use crate::{
-    engine::{Effect, Exit},
+    engine::{Effect, Exit, Hint},
     fingerprint::{content_type, is_connect_stream},
     rejection::{Code, Rejection},
 };
 
-pub(super) fn check(headers: &HeaderMap) -> Result<(), Rejection> {
+pub(crate) fn check(headers: &HeaderMap) -> Result<(), Rejection> {
     if is_connect_stream(headers) {
         // It is always answered 200, with any error in its body, so a failure would look like a success.
         let cause = "a Connect streaming call cannot have an idempotency key";
@@ -19,7 +19,7 @@ pub(super) fn check(headers: &HeaderMap) -> Result<(), Rejection> {
 }
 
 /// Whether the content type is that of line-delimited JSON or the like, also as a vendor's suffix.
-pub(super) fn is_sequence(headers: &HeaderMap) -> bool {
+pub(crate) fn is_sequence(headers: &HeaderMap) -> bool {
     const ENDINGS: [&str; 12] = [
         "ndjson",
         "jsonl",
@@ -45,19 +45,20 @@ pub(super) fn is_sequence(headers: &HeaderMap) -> bool {
     })
 }
 
-pub(super) fn classify(status: StatusCode) -> Status {
-    let effect = match status.as_u16() {
-        307 | 308 | 400 | 401 | 403..=407 | 411 | 413..=415 => Effect::Refused,
-        421..=423 | 425 | 426 | 428 | 429 | 431 => Effect::Refused,
+pub(crate) fn classify(status: StatusCode) -> Status {
+    let hint = match status.as_u16() {
+        400 | 401 | 403..=407 | 411 | 413..=415 | 422 | 426 | 428 | 431 => Hint::Refusal,
+        307 | 308 | 421 | 423 | 425 | 429 => Hint::ComeBack,
         // A timeout layer inside answers so after dropping the handler midway.
-        408 | 499 => Effect::Unknown,
-        200..=499 => Effect::Committed,
-        _ => Effect::Unknown,
+        408 | 499 => Hint::Status(Effect::Unknown),
+        200..=499 => Hint::Status(Effect::Committed),
+        _ => Hint::Status(Effect::Unknown),
     };
     let exit = match status.as_u16() {
         ..400 => Exit::Success,
         408 | 499 | 504 => Exit::TimeoutStatus,
         _ => Exit::Failure,
     };
-    Status { exit, effect, is_server_error: status.is_server_error() }
+    let is_server_error = status.is_server_error();
+    Status { exit, hint, is_inconclusive: is_server_error, is_server_error }
 }

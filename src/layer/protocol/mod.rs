@@ -1,38 +1,39 @@
 //! Where HTTP and gRPC differ. The protocol is chosen once, from the request's head.
 
-pub(super) mod grpc;
-pub(super) mod http;
+pub(crate) mod grpc;
+pub(crate) mod http;
 
 use std::time::Duration;
 
 use ::http::{HeaderMap, HeaderValue, Response, response::Parts};
-use bytes::Bytes;
 
-use super::{body::Buffered, render::Renderer};
+use super::body::Buffered;
 use crate::{
-    engine::{Effect, Exit, Protocol},
+    engine::{Exit, Hint, Protocol},
     fingerprint::{ContentError, is_any_grpc, is_event_stream, is_grpc},
     rejection::Rejection,
 };
 
 /// One request's protocol, with what its head says about how it can be answered.
 #[derive(Clone, Copy)]
-pub(super) enum Call {
+pub(crate) enum Call {
     Http,
     Grpc(grpc::Call),
 }
 
 /// What a response's status says, by the protocol's own table.
-pub(super) struct Status {
-    pub(super) exit: Exit,
-    pub(super) effect: Effect,
+pub(crate) struct Status {
+    pub(crate) exit: Exit,
+    pub(crate) hint: Hint,
+    /// Whether a caller takes it to mean "not yet", and not "never".
+    pub(crate) is_inconclusive: bool,
     /// Whether `server_errors_have_no_effect` covers it.
-    pub(super) is_server_error: bool,
+    pub(crate) is_server_error: bool,
 }
 
 impl Call {
     /// `streaming` is asked only about a gRPC call.
-    pub(super) fn of(
+    pub(crate) fn of(
         headers: &HeaderMap,
         streaming: impl FnOnce() -> Option<grpc::Streaming>,
     ) -> Self {
@@ -43,7 +44,7 @@ impl Call {
         }
     }
 
-    pub(super) fn protocol(self) -> Protocol {
+    pub(crate) fn protocol(self) -> Protocol {
         match self {
             Self::Http => Protocol::Http,
             Self::Grpc(_) => Protocol::Grpc,
@@ -51,19 +52,19 @@ impl Call {
     }
 
     /// Whether the request has no end to wait for, so that it cannot be fingerprinted.
-    pub(super) fn streams_requests(self) -> bool {
+    pub(crate) fn streams_requests(self) -> bool {
         matches!(self, Self::Grpc(call) if call.streaming == Some(grpc::Streaming::Requests))
     }
 
     /// Refuses a call that the layer cannot protect, before its body is read.
-    pub(super) fn check_head(self, headers: &HeaderMap) -> Result<(), Rejection> {
+    pub(crate) fn check_head(self, headers: &HeaderMap) -> Result<(), Rejection> {
         match self {
             Self::Http => http::check(headers),
             Self::Grpc(call) => call.check(),
         }
     }
 
-    pub(super) fn check_body(self, body: &[u8]) -> Result<(), Rejection> {
+    pub(crate) fn check_body(self, body: &[u8]) -> Result<(), Rejection> {
         match self {
             Self::Http => Ok(()),
             Self::Grpc(_) => grpc::check_body(body),
@@ -71,7 +72,7 @@ impl Call {
     }
 
     /// The size of an uncompressed body that would take about as long to fingerprint.
-    pub(super) fn weight(self, headers: &HeaderMap, body: &[u8]) -> usize {
+    pub(crate) fn weight(self, headers: &HeaderMap, body: &[u8]) -> usize {
         match self {
             Self::Grpc(_) if grpc::is_compressed(headers) => body.len().saturating_mul(64),
             _ => body.len(),
@@ -79,7 +80,7 @@ impl Call {
     }
 
     /// What to add to the message about a body that does not end.
-    pub(super) fn slow_body_hint(self) -> &'static str {
+    pub(crate) fn slow_body_hint(self) -> &'static str {
         match self {
             Self::Http => "",
             Self::Grpc(_) => " (a call that streams its requests cannot have a key)",
@@ -87,31 +88,31 @@ impl Call {
     }
 
     /// Keeps the handler to responses that can be replayed to any retry.
-    pub(super) fn prepare_request(self, headers: &mut HeaderMap) {
+    pub(crate) fn prepare_request(self, headers: &mut HeaderMap) {
         if let Self::Grpc(call) = self {
             call.accept_gzip_at_most(headers);
         }
     }
 
     /// Whether a response is a document whose items can each be used as they come.
-    pub(super) fn sends_items(self, response: &Parts) -> bool {
+    pub(crate) fn sends_items(self, response: &Parts) -> bool {
         matches!(self, Self::Http) && http::is_sequence(&response.headers)
     }
 
     /// Whether a response is a stream of events or messages, which may never end.
-    pub(super) fn sends_events(self, response: &Parts) -> bool {
+    pub(crate) fn sends_events(self, response: &Parts) -> bool {
         matches!(self, Self::Grpc(call) if call.streaming.is_some())
             || is_event_stream(&response.headers)
     }
 
     /// For how long any other response may be held back. Nothing in a gRPC call says whether it
     /// streams, so one that pauses after a message, or has none within `read_timeout`, is taken to.
-    pub(super) fn response_patience(self, read_timeout: Duration) -> Option<Duration> {
+    pub(crate) fn response_patience(self, read_timeout: Duration) -> Option<Duration> {
         matches!(self, Self::Grpc(_)).then_some(read_timeout)
     }
 
     /// `has_sent` says whether the response's body has any bytes.
-    pub(super) fn status(
+    pub(crate) fn status(
         self,
         head: &Parts,
         trailers: Option<&HeaderMap>,
@@ -125,21 +126,8 @@ impl Call {
         }
     }
 
-    /// `request` has the request's headers, while the layer still holds them.
-    pub(super) fn render(
-        self,
-        rejection: &Rejection,
-        renderer: &Renderer,
-        request: Option<&HeaderMap>,
-    ) -> Response<Bytes> {
-        match self {
-            Self::Http => renderer.render_http(rejection),
-            Self::Grpc(_) => grpc::render(rejection, request),
-        }
-    }
-
     /// Makes a stored response one that this caller can read.
-    pub(super) fn adapt_replay(
+    pub(crate) fn adapt_replay(
         self,
         response: &mut Response<Buffered>,
     ) -> Result<(), ContentError> {
@@ -150,7 +138,7 @@ impl Call {
     }
 
     /// gRPC metadata is ASCII, and some clients fail a call over anything else.
-    pub(super) fn can_echo(self, key: &HeaderValue) -> bool {
+    pub(crate) fn can_echo(self, key: &HeaderValue) -> bool {
         matches!(self, Self::Http) || key.as_bytes().is_ascii()
     }
 }

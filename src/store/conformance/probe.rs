@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use crate::store::{Entry, Query, RecordId, Store, StoreError, Version, Write, Written};
+use crate::store::{Entry, Group, Query, RecordId, Store, StoreError, Version, Write, Written};
 
 /// A time to live that no run outlasts.
 pub(super) const LONG: Duration = Duration::from_secs(24 * 60 * 60);
@@ -25,6 +25,11 @@ pub(super) struct Probe {
 pub(super) fn unsettled() -> Write {
     let version = Version::fresh();
     Write::unsettled(version.to_string().into(), version)
+}
+
+pub(super) fn scheduled(group: u8, due_in: Option<Duration>) -> Write {
+    let (version, group) = (Version::fresh(), Group::new(group).expect("the suite's groups exist"));
+    Write::scheduled(version.to_string().into(), version, group, due_in)
 }
 
 pub(super) fn settled(time_to_live: Option<Duration>) -> Write {
@@ -59,6 +64,14 @@ impl Probe {
     pub(super) fn id_in(&self, namespace: &str, scope: &str, key: impl Display) -> RecordId {
         let id =
             RecordId::new(namespace, scope, &key.to_string()).expect("the suite's ids are valid");
+        self.used(id)
+    }
+
+    pub(super) fn attached(&self, id: &RecordId, name: &str) -> RecordId {
+        self.used(id.attached(name).expect("the suite's names are valid"))
+    }
+
+    fn used(&self, id: RecordId) -> RecordId {
         self.used.lock().expect("nothing panics under this lock").insert(id.clone());
         id
     }
@@ -126,6 +139,19 @@ impl Probe {
             self.require(page.entries.len() <= query.limit(), "a page is over its limit");
             entries.extend(page.entries);
             let Some(next) = page.next else { return entries };
+            self.require(cursors.insert(next.clone()), "the pages go round in a circle");
+            query = query.with_cursor(Some(next));
+        }
+    }
+
+    /// Every page of due ids from the query's on, or `None` if the store keeps no due times.
+    pub(super) async fn due(&self, mut query: Query) -> Option<HashSet<RecordId>> {
+        let (mut ids, mut cursors) = (HashSet::new(), HashSet::new());
+        loop {
+            let page = self.ok(self.store.due(&query).await)?;
+            self.require(page.ids.len() <= query.limit(), "a page is over its limit");
+            ids.extend(page.ids);
+            let Some(next) = page.next else { return Some(ids) };
             self.require(cursors.insert(next.clone()), "the pages go round in a circle");
             query = query.with_cursor(Some(next));
         }

@@ -1,7 +1,6 @@
 //! The store that lives in one process.
 
 mod partition;
-mod slot;
 
 use std::{
     fmt,
@@ -17,18 +16,17 @@ use async_trait::async_trait;
 use dashmap::DashMap;
 use tokio::time::Instant;
 
-use self::{
-    partition::Partition,
-    slot::{Micros, Slot, micros},
-};
+use self::partition::{Micros, Partition, Slot, micros};
 use super::{
-    Entry, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
+    DuePage, Entry, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
     reclaimer::{Reclaim, Reclaimer},
 };
 use crate::quota::Quota;
 
 /// Partitions give listings an order to page through, and keep each resize and purge short.
 const PARTITIONS: u16 = 256;
+
+type Entries = Vec<(RecordId, Entry)>;
 
 /// A store in this process's memory, bounded in bytes.
 ///
@@ -155,6 +153,39 @@ impl Shared {
         Ok(())
     }
 
+    /// A page of what `select` finds, by partition and then by id. The cursor is the last id listed.
+    fn page(
+        &self,
+        query: &Query,
+        select: impl Fn(&Partition, Micros) -> Vec<&Slot>,
+    ) -> Result<(Entries, Option<Vec<u8>>), StoreError> {
+        let after = query.cursor().map(|id| parse_id(id).ok_or_else(StoreError::invalid_cursor));
+        let after = after.transpose()?.map(|id| (self.locate(&id).0, id));
+        let after = after.as_ref().map(|(index, id)| (*index, id.as_str().as_bytes()));
+        let mut entries = Entries::new();
+        for index in after.map_or(0, |(index, _)| index)..PARTITIONS {
+            let Some(partition) = self.partitions.get(&index) else { continue };
+            let now = self.now();
+            let mut slots = select(&partition, now);
+            slots.retain(|slot| Some((index, slot.id())) > after);
+            // One more than fits tells whether this page is the last.
+            let wanted = (query.limit() - entries.len()).saturating_add(1);
+            if slots.len() > wanted {
+                slots.select_nth_unstable_by_key(wanted, |slot| slot.id());
+                slots.truncate(wanted);
+            }
+            slots.sort_unstable_by_key(|slot| slot.id());
+            for slot in slots {
+                if entries.len() == query.limit() {
+                    let next = entries.last().map(|(id, _)| id.as_str().into());
+                    return Ok((entries, next));
+                }
+                entries.extend(parse_id(slot.id()).map(|id| (id, slot.entry(now))));
+            }
+        }
+        Ok((entries, None))
+    }
+
     fn release(&self, slot: &Slot) {
         self.bytes.give_back(slot.share(), slot.size());
     }
@@ -224,36 +255,22 @@ impl Store for MemoryStore {
         self.write(id, Some(expected), None)
     }
 
-    /// Lists by partition and then by id. The cursor is the last id listed.
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
-        let after = query.cursor().map(|id| parse_id(id).ok_or_else(StoreError::invalid_cursor));
-        let after = after.transpose()?.map(|id| (self.0.locate(&id).0, id));
-        let after = after.as_ref().map(|(index, id)| (*index, id.as_str().as_bytes()));
-        let mut entries: Vec<(RecordId, Entry)> = Vec::new();
-        for index in after.map_or(0, |(index, _)| index)..PARTITIONS {
-            let Some(partition) = self.0.partitions.get(&index) else { continue };
-            let now = self.0.now();
-            let mut slots: Vec<&Slot> = partition
-                .live(query.unsettled_only(), now)
-                .filter(|slot| slot.id().starts_with(query.prefix().as_bytes()))
-                .filter(|slot| Some((index, slot.id())) > after)
-                .collect();
-            // One more than fits tells whether this page is the last.
-            let wanted = (query.limit() - entries.len()).saturating_add(1);
-            if slots.len() > wanted {
-                slots.select_nth_unstable_by_key(wanted, |slot| slot.id());
-                slots.truncate(wanted);
-            }
-            slots.sort_unstable_by_key(|slot| slot.id());
-            for slot in slots {
-                if entries.len() == query.limit() {
-                    let next = entries.last().map(|(id, _)| id.as_str().into());
-                    return Ok(Page::new(entries, next));
-                }
-                entries.extend(parse_id(slot.id()).map(|id| (id, slot.entry(now))));
-            }
-        }
-        Ok(Page::new(entries, None))
+        let (entries, next) =
+            self.0.page(query, |partition, now| partition.matching(query, now).collect())?;
+        Ok(Page::new(entries, next))
+    }
+
+    async fn due(&self, query: &Query) -> Result<Option<DuePage>, StoreError> {
+        let (entries, next) =
+            self.0.page(query, |partition, now| partition.due(query, now).collect())?;
+        Ok(Some(DuePage::new(entries.into_iter().map(|(id, _)| id).collect(), next)))
+    }
+
+    async fn count(&self, query: &Query) -> Result<Option<u64>, StoreError> {
+        let (query, now) = (query.clone().with_unsettled_only(true), self.0.now());
+        let counts = self.0.partitions.iter().map(|part| part.matching(&query, now).count() as u64);
+        Ok(Some(counts.sum()))
     }
 
     async fn purge(&self) -> Result<u64, StoreError> {

@@ -6,15 +6,24 @@
 use std::{any::Any, fmt};
 
 use async_trait::async_trait;
+use bytes::BytesMut;
 use deadpool::managed::Manager as _;
 use deadpool_postgres::{
     Client, ClientWrapper, Pool, StatementCache,
-    tokio_postgres::{self, Error, error::Severity, types::ToSql},
+    tokio_postgres::{
+        self, Error,
+        error::Severity,
+        types::{IsNull, ToSql, Type, to_sql_checked},
+    },
 };
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, join, ready},
+};
 use self_cell::{MutBorrow, self_cell};
 
-use super::{Argument, Connection, Driver, DriverError, Transaction};
+use super::driver::{Argument, Connection, Driver, DriverError, Rows, Transaction};
+use crate::BoxError;
 
 #[async_trait]
 impl Driver for Pool {
@@ -31,7 +40,8 @@ impl Driver for Pool {
             let client = pooled.borrow_mut().0.as_mut().expect("it was just put there");
             client.transaction().await.map(Some)
         });
-        Ok(Box::new(Lent(OwnedTransaction(cell.await.map_err(failure)?))))
+        let transaction = OwnedTransaction(cell.await.map_err(failure)?);
+        Ok(Box::new(Lent { transaction, is_committed: false }))
     }
 
     fn is_closed(&self) -> bool {
@@ -100,27 +110,62 @@ impl Connection for Own {
     }
 }
 
-struct Lent(OwnedTransaction);
+struct Lent {
+    transaction: OwnedTransaction,
+    is_committed: bool,
+}
 
 #[async_trait]
 impl Connection for Lent {
     async fn query(&mut self, sql: &str, arguments: &[Argument<'_>]) -> Result<Rows, DriverError> {
-        let open = self.0.get();
+        let open = self.transaction.get();
         query(open.client(), &open.statement_cache, sql, arguments).await.map_err(failure)
     }
 
     async fn run(&mut self, script: &str) -> Result<(), DriverError> {
-        self.0.get().batch_execute(script).await.map_err(failure)
+        self.transaction.get().batch_execute(script).await.map_err(failure)
     }
 }
 
 #[async_trait]
 impl Transaction for Lent {
     fn lend(&mut self) -> &mut (dyn Any + Send) {
-        &mut self.0
+        &mut self.transaction
+    }
+
+    fn nested(&self) -> Option<&'static [&'static str]> {
+        Some(&[])
+    }
+
+    async fn query_after(
+        &mut self,
+        script: &str,
+        sql: &str,
+        arguments: &[Argument<'_>],
+    ) -> Result<Rows, DriverError> {
+        let open = self.transaction.get();
+        let rows = query(open.client(), &open.statement_cache, sql, arguments);
+        let (ran, rows) = join(open.batch_execute(script), rows).await;
+        ran.and(rows).map_err(failure)
+    }
+
+    /// The driver must end a transaction itself, so it is left an empty one.
+    async fn run_last(&mut self, script: &str) -> Result<(), DriverError> {
+        self.run(&format!("{script}; COMMIT AND CHAIN")).await?;
+        self.is_committed = true;
+        Ok(())
     }
 
     async fn commit(self: Box<Self>) -> Result<(), DriverError> {
+        if self.is_committed {
+            // A drop sends `ROLLBACK`, and does not wait for the answer.
+            return self
+                .end(|open| {
+                    drop(open);
+                    ready(Ok(())).boxed()
+                })
+                .await;
+        }
         self.end(|open| open.commit().boxed()).await
     }
 
@@ -134,7 +179,7 @@ impl Lent {
         self,
         end: fn(deadpool_postgres::Transaction<'_>) -> BoxFuture<'_, Result<(), Error>>,
     ) -> Result<(), DriverError> {
-        let mut cell = self.0.0;
+        let mut cell = self.transaction.0;
         let ended = cell.with_dependent_mut(|_, open| end(open.take().expect(OPEN))).await;
         let ended = ended.map_err(failure);
         // A commit that the server refuses has ended the transaction too.
@@ -145,7 +190,27 @@ impl Lent {
     }
 }
 
-type Rows = Vec<Vec<u8>>;
+/// tokio-postgres logs each value's `Debug`, which for an [`Argument`] shows nothing.
+#[derive(Debug)]
+struct Unlogged<'a>(Argument<'a>);
+
+impl ToSql for Unlogged<'_> {
+    fn to_sql(&self, kind: &Type, out: &mut BytesMut) -> Result<IsNull, BoxError> {
+        match self.0 {
+            Argument::Bytes(value) => value.to_sql_checked(kind, out),
+            Argument::Integer(value) => value.to_sql_checked(kind, out),
+            Argument::BytesArray(values) => values.to_sql_checked(kind, out),
+            Argument::IntegerArray(values) => values.to_sql_checked(kind, out),
+        }
+    }
+
+    /// Each variant checks its own type.
+    fn accepts(_: &Type) -> bool {
+        true
+    }
+
+    to_sql_checked!();
+}
 
 async fn query(
     client: &tokio_postgres::Client,
@@ -153,15 +218,8 @@ async fn query(
     sql: &str,
     arguments: &[Argument<'_>],
 ) -> Result<Rows, Error> {
-    let values = arguments.iter().map(|argument| -> &(dyn ToSql + Sync) {
-        match argument {
-            Argument::Bytes(value) => value,
-            Argument::Integer(value) => value,
-            Argument::BytesArray(values) => values,
-            Argument::IntegerArray(values) => values,
-        }
-    });
-    let values: Vec<_> = values.collect();
+    let values: Vec<_> = arguments.iter().copied().map(Unlogged).collect();
+    let values: Vec<_> = values.iter().map(|value| value as &(dyn ToSql + Sync)).collect();
     let rows = client.query(&cache.prepare(client, sql).await?, &values).await?;
     rows.iter().map(|row| row.try_get(0)).collect()
 }

@@ -18,8 +18,10 @@ use diesel_async::{
     SimpleAsyncConnection, TransactionManager,
     pooled_connection::{bb8, deadpool},
 };
+use futures_util::future::join;
+use tracing::{instrument::WithSubscriber as _, subscriber::NoSubscriber};
 
-use super::{Argument, Connection, Driver, DriverError, Transaction};
+use super::driver::{Argument, Connection, Driver, DriverError, Stage, Transaction};
 use crate::BoxError;
 
 const INVALID_TRANSACTION_STATE: &str = "25000";
@@ -32,7 +34,7 @@ impl Driver for deadpool::Pool<AsyncPgConnection> {
 
     async fn begin(&self) -> Result<Box<dyn Transaction>, DriverError> {
         let pooled = self.get().await.map_err(unreached)?;
-        Session::begin(pooled, |pooled| drop(deadpool::Object::take(pooled))).await
+        Session::begin(pooled, |pooled| drop(deadpool::Object::take(pooled)))
     }
 
     fn is_closed(&self) -> bool {
@@ -52,7 +54,6 @@ impl Driver for bb8::Pool<AsyncPgConnection> {
         Session::begin(pooled, |mut pooled| {
             Levels::transaction_manager_status_mut(&mut *pooled).set_in_error();
         })
-        .await
     }
 
     fn is_closed(&self) -> bool {
@@ -68,6 +69,7 @@ struct Session<P> {
     /// `None` once the pool has it back.
     connection: Option<P>,
     close: fn(P),
+    stage: Stage,
 }
 
 impl<P> Drop for Session<P> {
@@ -78,15 +80,19 @@ impl<P> Drop for Session<P> {
 
 impl Session<Box<AsyncPgConnection>> {
     fn own(connection: AsyncPgConnection) -> Box<dyn Connection> {
-        Box::new(Self { connection: Some(Box::new(connection)), close: drop })
+        Box::new(Self { connection: Some(Box::new(connection)), close: drop, stage: Stage::Open })
     }
 }
 
 impl<P: DerefMut<Target = AsyncPgConnection> + Send + 'static> Session<P> {
-    async fn begin(pooled: P, close: fn(P)) -> Result<Box<dyn Transaction>, DriverError> {
-        let mut session = Self { connection: Some(pooled), close };
-        let begun = Levels::begin_transaction(session.connection()).await;
-        session.judge(begun).await?;
+    fn begin(pooled: P, close: fn(P)) -> Result<Box<dyn Transaction>, DriverError> {
+        let mut session = Self { connection: Some(pooled), close, stage: Stage::Unbegun };
+        if Levels::transaction_manager_status_mut(session.connection()).transaction_depth()
+            != Ok(None)
+        {
+            return Err(unreached("the pool's connection is in a transaction, as for a test"));
+        }
+        session.count_one_level()?;
         Ok(Box::new(session))
     }
 
@@ -109,17 +115,20 @@ impl<P: DerefMut<Target = AsyncPgConnection> + Send + 'static> Session<P> {
         Err(DriverError::new(error, sqlstate.as_deref()))
     }
 
-    /// Has diesel forget the nested transactions that were dropped, which it would end in place of
-    /// the real one, and tells whether there were any.
-    fn forget_nested(&mut self) -> Result<bool, DriverError> {
+    /// Whether diesel counts one transaction, and none that is nested in it.
+    fn is_outermost(&mut self) -> bool {
         let status = Levels::transaction_manager_status_mut(self.connection());
-        let is_outermost = status.transaction_depth() == Ok(Some(NonZeroU32::MIN));
+        status.transaction_depth() == Ok(Some(NonZeroU32::MIN))
+    }
+
+    /// Has diesel count exactly one transaction. It would end nested ones that were dropped in place of
+    /// the real one.
+    fn count_one_level(&mut self) -> Result<(), DriverError> {
         *self.connection().transaction_state() = Levels::default();
         Levels::transaction_manager_status_mut(self.connection())
             .transaction_state()
             .and_then(|state| state.change_transaction_depth(TransactionDepthChange::IncreaseDepth))
-            .map_err(unreached)?;
-        Ok(!is_outermost)
+            .map_err(unreached)
     }
 
     async fn release(mut self, ended: QueryResult<()>) -> Result<(), DriverError> {
@@ -139,12 +148,16 @@ impl<P: DerefMut<Target = AsyncPgConnection> + Send + 'static> Connection for Se
         sql: &str,
         arguments: &[Argument<'_>],
     ) -> Result<Vec<Vec<u8>>, DriverError> {
-        let rows = Statement { sql, arguments }.load(self.connection()).await;
+        if self.stage == Stage::Unbegun {
+            self.run("").await?;
+        }
+        let rows = Statement { sql, arguments }.rows(self.connection()).await;
         self.judge(rows).await
     }
 
     async fn run(&mut self, script: &str) -> Result<(), DriverError> {
-        let ran = self.connection().batch_execute(script).await;
+        let script = self.stage.begin_with(script);
+        let ran = self.connection().batch_execute(&script).await;
         self.judge(ran).await
     }
 }
@@ -155,19 +168,50 @@ impl<P: DerefMut<Target = AsyncPgConnection> + Send + 'static> Transaction for S
         self.connection()
     }
 
+    fn nested(&self) -> Option<&'static [&'static str]> {
+        Some(&[])
+    }
+
+    async fn query_after(
+        &mut self,
+        script: &str,
+        sql: &str,
+        arguments: &[Argument<'_>],
+    ) -> Result<Vec<Vec<u8>>, DriverError> {
+        let script = self.stage.begin_with(script);
+        let mut connection = &*self.connection();
+        let rows = Statement { sql, arguments }.rows(connection);
+        let (ran, rows) = join(connection.batch_execute(&script), rows).await;
+        self.judge(ran.and(rows)).await
+    }
+
+    async fn run_last(&mut self, script: &str) -> Result<(), DriverError> {
+        if !self.is_outermost() {
+            return self.run(script).await;
+        }
+        self.run(&format!("{script}; COMMIT")).await?;
+        self.stage = Stage::Committed;
+        Ok(())
+    }
+
     async fn commit(mut self: Box<Self>) -> Result<(), DriverError> {
-        if self.forget_nested()? {
+        if self.stage == Stage::Committed {
+            *self.connection().transaction_state() = Levels::default();
+            return self.release(Ok(())).await;
+        }
+        if !self.is_outermost() {
             // Diesel does not roll back a nested transaction that is dropped, so half of it may stand.
             self.rollback().await?;
             let cause = "the handler left a nested transaction unfinished";
             return Err(DriverError::new(cause, Some(INVALID_TRANSACTION_STATE)));
         }
+        self.count_one_level()?;
         let ended = Levels::commit_transaction(self.connection()).await;
         self.release(ended).await
     }
 
     async fn rollback(mut self: Box<Self>) -> Result<(), DriverError> {
-        self.forget_nested()?;
+        self.count_one_level()?;
         let ended = Levels::rollback_transaction(self.connection()).await;
         self.release(ended).await
     }
@@ -177,6 +221,13 @@ impl<P: DerefMut<Target = AsyncPgConnection> + Send + 'static> Transaction for S
 struct Statement<'a> {
     sql: &'a str,
     arguments: &'a [Argument<'a>],
+}
+
+impl Statement<'_> {
+    async fn rows(self, mut connection: &AsyncPgConnection) -> QueryResult<Vec<Vec<u8>>> {
+        // tokio-postgres logs the values at DEBUG, and diesel gives no way to mask them.
+        self.load(&mut connection).with_subscriber(NoSubscriber::new()).await
+    }
 }
 
 impl Query for Statement<'_> {

@@ -1,6 +1,6 @@
 //! What the store needs of a PostgreSQL driver.
 
-use std::{any::Any, fmt, time::Duration};
+use std::{any::Any, fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
@@ -31,12 +31,61 @@ pub trait Driver: Send + Sync + 'static {
     }
 }
 
+/// Each row of an answer is one `bytea`.
+pub(super) type Rows = Vec<Vec<u8>>;
+
+/// How far a transaction is whose `BEGIN` and `COMMIT` go with other statements.
+#[cfg(any(feature = "postgres", feature = "diesel-async-0-10"))]
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Stage {
+    Unbegun,
+    Open,
+    Committed,
+}
+
+#[cfg(any(feature = "postgres", feature = "diesel-async-0-10"))]
+impl Stage {
+    /// What to send for `script`.
+    pub(super) fn begin_with(&mut self, script: &str) -> String {
+        if *self != Self::Unbegun {
+            return script.to_owned();
+        }
+        *self = Self::Open;
+        format!("BEGIN; {script}")
+    }
+}
+
+/// Takes transactions from one driver, and the store's own connections from another.
+pub(super) struct Split {
+    pub(super) pool: Arc<dyn Driver>,
+    pub(super) own: Box<dyn Driver>,
+}
+
+#[async_trait]
+impl Driver for Split {
+    async fn connect(&self) -> Result<Box<dyn Connection>, DriverError> {
+        self.own.connect().await
+    }
+
+    async fn begin(&self) -> Result<Box<dyn Transaction>, DriverError> {
+        self.pool.begin().await
+    }
+
+    fn is_closed(&self) -> bool {
+        self.pool.is_closed() || self.own.is_closed()
+    }
+
+    fn max_lifetime(&self) -> Option<Duration> {
+        self.own.max_lifetime()
+    }
+}
+
 /// Runs the store's SQL.
 #[async_trait]
 pub trait Connection: Send + 'static {
     /// Runs one statement with `$1`, `$2` and so on, and returns its rows.
     ///
-    /// Every row has one column, `answer`, which is a `bytea` and never null. A store has about a
+    /// Every row has one column, `answer`, which is a `bytea` and never null. A store has about two
     /// dozen statements, so prepare each once for each connection.
     async fn query(
         &mut self,
@@ -67,6 +116,29 @@ pub trait Transaction: Connection {
     /// order. If the driver falls back to one of them, its next error or loss ends the session.
     async fn nest(&mut self) -> Result<&'static [&'static str], DriverError> {
         Ok(&[])
+    }
+
+    /// What [`Transaction::nest`] would return, if there is nothing for it to do. The store then does not
+    /// call it, and sends its savepoints first, so that `BEGIN` can wait to go with them.
+    fn nested(&self) -> Option<&'static [&'static str]> {
+        None
+    }
+
+    /// Runs `script` and then the statement. A driver that can pipeline sends both at once.
+    async fn query_after(
+        &mut self,
+        script: &str,
+        sql: &str,
+        arguments: &[Argument<'_>],
+    ) -> Result<Vec<Vec<u8>>, DriverError> {
+        self.run(script).await?;
+        self.query(sql, arguments).await
+    }
+
+    /// Runs the last script before [`Transaction::commit`]. A driver may save a round trip by adding
+    /// `COMMIT` to it. If it fails, [`Transaction::rollback`] may follow.
+    async fn run_last(&mut self, script: &str) -> Result<(), DriverError> {
+        self.run(script).await
     }
 
     /// Commits every level that is open, and gives the connection back to the pool.
@@ -129,8 +201,12 @@ impl DriverError {
     /// from a pooler that lost the server, or from a fault after the commit.
     pub(super) fn is_refusal(&self) -> bool {
         const IN_DOUBT: [&str; 5] = ["08", "57", "58", "XX", "40003"];
+        self.is_from_server() && !self.is_in(&IN_DOUBT)
+    }
+
+    fn is_in(&self, classes: &[&str]) -> bool {
         let sqlstate = self.sqlstate.as_deref();
-        sqlstate.is_some_and(|code| !IN_DOUBT.iter().any(|class| code.starts_with(class)))
+        sqlstate.is_some_and(|code| classes.iter().any(|class| code.starts_with(class)))
     }
 
     /// Whether the connection is worth keeping. One to a primary that was demoted is not.
@@ -139,8 +215,14 @@ impl DriverError {
     }
 
     pub(super) fn into_store_error(self) -> StoreError {
+        /// A bad value, a broken constraint, or a limit of PostgreSQL's.
+        const FOR_GOOD: [&str; 3] = ["22", "23", "54"];
         match self.is_refusal() {
             true if self.is(sqlstate::DISK_FULL) => StoreError::full(self.cause),
+            true if self.is_in(&FOR_GOOD) => StoreError::refused(self.cause),
+            true if self.is(sqlstate::LOCK_TIMEOUT) => {
+                StoreError::not_sent(self.cause).into_local()
+            }
             true => StoreError::not_sent(self.cause),
             false => StoreError::unavailable(self.cause),
         }
@@ -152,6 +234,8 @@ pub(super) mod sqlstate {
     pub(crate) const NO_TRANSACTION: &str = "25P01";
     pub(crate) const NO_SUCH_SAVEPOINT: &str = "3B001";
     pub(crate) const SERIALIZATION_FAILURE: &str = "40001";
+    pub(crate) const DEADLOCK: &str = "40P01";
+    pub(crate) const NO_SUCH_COLUMN: &str = "42703";
     pub(crate) const DISK_FULL: &str = "53100";
     pub(crate) const LOCK_TIMEOUT: &str = "55P03";
     pub(crate) const CANCELLED: &str = "57014";

@@ -8,8 +8,12 @@ use crate::store::Version;
 
 pub(super) const SAVEPOINT: &str = "idempotency_claim";
 
-/// What decides which table the record goes to, and by what right. The first one resets the second.
-const SETTINGS: [&str; 3] = ["session_authorization", "role", "search_path"];
+/// What decides which table the record goes to, by what right, and how long it waits for a lock. The
+/// first one resets the second.
+const SETTINGS: [&str; 4] = ["session_authorization", "role", "search_path", "lock_timeout"];
+
+/// How long the record's write waits for a row that another session has locked.
+pub(super) const LOCK_TIMEOUT: &str = "'1s'";
 
 /// Ends the session that holds a [`Tag`], since closing its socket would not stop its statement.
 /// That takes the right of the role that logged in.
@@ -50,12 +54,12 @@ pub(super) fn lend(tag: Tag, spares: &[&str]) -> String {
     let [high, low] = tag.halves();
     let tagged = format!("SELECT pg_advisory_xact_lock({high}, {low}), {}", save("store"));
     let lent = format!("set_config('idempotency.lent', '{}', false)", tag.number());
-    let Some(entered) = spares.first() else {
+    if spares.is_empty() {
         return format!("{tagged}, {lent}; SAVEPOINT {SAVEPOINT}");
-    };
+    }
     let spares: String = spares.iter().rev().map(|name| format!("SAVEPOINT {name}; ")).collect();
     format!(
-        "RELEASE {entered}; {tagged}; SET LOCAL exit_on_error = on; SET LOCAL search_path = ''; \
+        "{tagged}; SET LOCAL exit_on_error = on; SET LOCAL search_path = ''; \
          {spares}SET LOCAL exit_on_error TO DEFAULT; \
          SELECT set_config('search_path', current_setting('idempotency.store_search_path'), true), \
          {lent}; SAVEPOINT {SAVEPOINT}"
@@ -65,7 +69,15 @@ pub(super) fn lend(tag: Tag, spares: &[&str]) -> String {
 /// Keeps the handler's writes, and readies the transaction for the record. It fails if the transaction
 /// is aborted, where COMMIT would quietly roll back. Leaving the savepoint also ends a `READ ONLY`.
 pub(super) fn keep() -> String {
-    format!("RELEASE {SAVEPOINT}; SELECT {}, {}", save("handler"), restore("store"))
+    let (save, restore) = (save("handler"), restore("store"));
+    format!(
+        "RELEASE {SAVEPOINT}; SELECT {save}, {restore}; SET LOCAL lock_timeout = {LOCK_TIMEOUT}"
+    )
+}
+
+/// Fails unless the handler's savepoint is there, and leaves one in its place.
+pub(super) fn check() -> String {
+    format!("RELEASE {SAVEPOINT}; SAVEPOINT {SAVEPOINT}")
 }
 
 /// Undoes the handler's writes and settings.
@@ -78,8 +90,9 @@ pub(super) fn resume_handlers_settings() -> String {
     restore("handler")
 }
 
-/// Whether the session has committed the transaction with this tag, and lost no spare savepoint first.
-pub(super) fn was_committed_whole(tag: &str) -> String {
+/// Whether the session has lost no spare savepoint of the transaction with this tag, and has not rolled
+/// it back. `RESET ALL` makes this false too.
+pub(super) fn is_whole(tag: &str) -> String {
     format!("current_setting('idempotency.lent', true) = {tag}::text")
 }
 

@@ -11,30 +11,24 @@
 //! | `sea-orm-2` | `DatabaseConnection` | `DatabaseTransaction` |
 
 mod calls;
-mod connections;
 #[cfg(feature = "deadpool-postgres-0-15")]
 pub mod deadpool_postgres_0_15;
 #[cfg(feature = "diesel-async-0-10")]
 mod diesel_async_0_10;
 mod driver;
 mod lending;
-mod opening;
-mod row;
+mod scans;
 mod schema;
 #[cfg(feature = "sea-orm-2")]
 mod sea_orm_2;
 #[cfg(feature = "postgres")]
-mod sqlx_driver;
-#[cfg(feature = "postgres")]
-mod sqlx_store;
+mod sqlx_0_9;
 mod statements;
 mod store;
-#[cfg(all(test, feature = "postgres"))]
-mod tests;
 mod transaction;
 
 #[cfg(feature = "postgres")]
-pub use self::sqlx_store::PostgresStore;
+pub use self::sqlx_0_9::PostgresStore;
 pub use self::{
     driver::{Argument, Connection, Driver, DriverError, Transaction},
     store::DriverStore,

@@ -12,15 +12,21 @@ use sea_orm::{
     ConnectionTrait, DatabaseConnection, DatabaseConnectionType, DatabaseTransaction, DbBackend,
     DbErr, RuntimeErr, Statement, TransactionTrait, Value,
 };
-use sqlx::postgres::{PgDatabaseError, PgSeverity};
 use tokio::{runtime::Handle, time::timeout};
+use tracing::{instrument::WithSubscriber as _, subscriber::NoSubscriber};
 
-use super::{Argument, Connection, Driver, DriverError, Transaction, sqlx_driver::SqlxDriver};
+use super::{
+    driver::{Argument, Connection, Driver, DriverError, Transaction},
+    sqlx_0_9::{SAVEPOINTS, SqlxDriver, sqlstate},
+};
 
 /// SeaORM has no way to close a transaction's connection, so the session is asked to end itself.
 const CLOSE: &str = "ROLLBACK; SET LOCAL exit_on_error = on; \
     DO $$ BEGIN RAISE 'the idempotency store closes this connection'; END $$";
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The last spare savepoint is the outermost.
+const RELEASE_SPARES: &str = "RELEASE _sqlx_savepoint_4";
 
 #[async_trait]
 impl Driver for DatabaseConnection {
@@ -30,7 +36,10 @@ impl Driver for DatabaseConnection {
 
     async fn begin(&self) -> Result<Box<dyn Transaction>, DriverError> {
         beneath(self)?;
-        Ok(Box::new(Levels(vec![TransactionTrait::begin(self).await.map_err(failure)?])))
+        Ok(Box::new(Levels {
+            open: vec![TransactionTrait::begin(self).await.map_err(failure)?],
+            is_renewed: false,
+        }))
     }
 
     fn is_closed(&self) -> bool {
@@ -45,24 +54,28 @@ impl Driver for DatabaseConnection {
 fn beneath(database: &DatabaseConnection) -> Result<SqlxDriver, DriverError> {
     match database.inner {
         DatabaseConnectionType::SqlxPostgresPoolConnection(_) => {
-            Ok(SqlxDriver(database.get_postgres_connection_pool().clone()))
+            Ok(SqlxDriver::new(database.get_postgres_connection_pool().clone()))
         }
         _ => Err(DriverError::new("the SeaORM connection does not lead to PostgreSQL", None)),
     }
 }
 
-/// The transaction, and then those that are nested in it.
-struct Levels(Vec<DatabaseTransaction>);
+struct Levels {
+    /// The transaction, and then those that are nested in it.
+    open: Vec<DatabaseTransaction>,
+    /// Whether the savepoints are ready for the commit.
+    is_renewed: bool,
+}
 
 impl Levels {
     fn innermost(&mut self) -> &mut DatabaseTransaction {
-        self.0.last_mut().expect("ending the transaction consumes it")
+        self.open.last_mut().expect("ending the transaction consumes it")
     }
 
     /// Leaves exactly the savepoints of these levels. If the handler has kept a level of its own open,
     /// sqlx would count one more and send no `COMMIT`; now it fails to find that level's savepoint.
     async fn renew_savepoints(&mut self, clear: &str) -> Result<(), DriverError> {
-        if self.0.len() == 1 {
+        if self.open.len() == 1 {
             return Ok(());
         }
         self.run(&format!("{clear}; SAVEPOINT _sqlx_savepoint_1; SAVEPOINT _sqlx_savepoint_2"))
@@ -86,7 +99,9 @@ impl Connection for Levels {
             Argument::IntegerArray(all) => all.to_vec().into(),
         });
         let statement = Statement::from_sql_and_values(DbBackend::Postgres, sql, values);
-        let rows = self.innermost().query_all_raw(statement).await.map_err(failure)?;
+        // SeaORM puts the values into a span.
+        let rows = self.innermost().query_all_raw(statement).with_subscriber(NoSubscriber::new());
+        let rows = rows.await.map_err(failure)?;
         rows.iter().map(|row| row.try_get_by_index(0).map_err(failure)).collect()
     }
 
@@ -105,15 +120,25 @@ impl Transaction for Levels {
     async fn nest(&mut self) -> Result<&'static [&'static str], DriverError> {
         for _ in 0..2 {
             let nested = self.innermost().begin().await.map_err(failure)?;
-            self.0.push(nested);
+            self.open.push(nested);
         }
-        Ok(&["_sqlx_savepoint_1", "_sqlx_savepoint_2", "_sqlx_savepoint_3", "_sqlx_savepoint_4"])
+        Ok(SAVEPOINTS)
+    }
+
+    async fn run_last(&mut self, script: &str) -> Result<(), DriverError> {
+        if self.open.len() == 1 {
+            return self.run(script).await;
+        }
+        self.renew_savepoints(&format!("{script}; {RELEASE_SPARES}")).await?;
+        self.is_renewed = true;
+        Ok(())
     }
 
     async fn commit(mut self: Box<Self>) -> Result<(), DriverError> {
-        // The last spare savepoint is the outermost.
-        self.renew_savepoints("RELEASE _sqlx_savepoint_4").await?;
-        while let Some(level) = self.0.pop() {
+        if !self.is_renewed {
+            self.renew_savepoints(RELEASE_SPARES).await?;
+        }
+        while let Some(level) = self.open.pop() {
             level.commit().await.map_err(failure)?;
         }
         Ok(())
@@ -121,7 +146,7 @@ impl Transaction for Levels {
 
     async fn rollback(mut self: Box<Self>) -> Result<(), DriverError> {
         self.renew_savepoints("ROLLBACK; BEGIN").await?;
-        while let Some(level) = self.0.pop() {
+        while let Some(level) = self.open.pop() {
             level.rollback().await.map_err(failure)?;
         }
         Ok(())
@@ -130,8 +155,8 @@ impl Transaction for Levels {
 
 impl Drop for Levels {
     fn drop(&mut self) {
-        let (false, Ok(runtime)) = (self.0.is_empty(), Handle::try_current()) else { return };
-        let levels = mem::take(&mut self.0);
+        let (false, Ok(runtime)) = (self.open.is_empty(), Handle::try_current()) else { return };
+        let levels = mem::take(&mut self.open);
         runtime.spawn(async move {
             // sqlx first reports the errors of earlier statements, and sends nothing meanwhile.
             let is_late = |error| failure(error).is_from_server();
@@ -153,8 +178,5 @@ fn failure(error: DbErr) -> DriverError {
     else {
         return DriverError::new(error, None);
     };
-    let sent =
-        cause.as_database_error().and_then(|sent| sent.try_downcast_ref::<PgDatabaseError>());
-    let sent = sent.filter(|sent| sent.severity() == PgSeverity::Error);
-    DriverError::new(cause.clone(), sent.map(PgDatabaseError::code))
+    DriverError::new(cause.clone(), sqlstate(cause))
 }

@@ -1,146 +1,134 @@
-//! The calls that visit every bucket: listing and purging.
+//! Keeps the indexes in step with the records, in the background.
+//!
+//! Redis drops an expired record without its ids, and a writer that knows no groups and due times
+//! leaves those as they were. Migrating what such a writer stored is the same repair.
 
-use std::{collections::BTreeSet, time::Duration};
-
-use futures_util::{
-    StreamExt,
-    future::{join_all, try_join_all},
-    stream,
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU8, Ordering::Relaxed},
+    },
+    time::Duration,
 };
-use tokio::time::timeout;
+
+use futures_util::{StreamExt, stream};
+use tokio::{sync::OnceCell, time::timeout};
 
 use super::{
     Shared,
+    connection::Lane,
     layout::Bucket,
-    link::Lane,
-    scripts::{DUE, IDS, TIDY},
+    listing::{BATCH, Members, Tally},
+    scripts::{AUDIT, EXPIRED, REINDEX, TIDY},
 };
 use crate::store::{
-    Page, Query, StoreError,
+    StoreError,
     reclaimer::{Reclaim, Reclaimer},
 };
 
-/// The most ids that one script lists or purges. The server does nothing else meanwhile.
-const BATCH: usize = 500;
-
-/// How many records a listing reads at once.
-const READ_WIDTH: usize = 64;
+const INTERVAL: Duration = Duration::from_secs(10);
 
 /// How many buckets are purged at once.
 const PURGE_WIDTH: usize = 16;
 
-/// How long a listing spends on ids whose records are gone. While a cluster moves their slot, its
-/// client would try again for minutes.
-const TIDY_TIMEOUT: Duration = Duration::from_millis(250);
+/// How many buckets are repaired at once. New claims queue behind that many scripts.
+const REPAIR_WIDTH: usize = 2;
 
-/// How long one call of a purge may take. Nobody else bounds the purge in the background.
-const PURGE_TIMEOUT: Duration = Duration::from_secs(30);
+/// After how many members a round stops auditing buckets that show no sign of a fault.
+const AUDITED_PER_ROUND: u64 = 5000;
 
-/// A bucket's number, and an id from its indexes.
-type Indexed = (usize, Vec<u8>);
+/// How long the first query of groups or due times waits for the repair. The rounds do the rest.
+const MIGRATION_WAIT: Duration = Duration::from_millis(1500);
+
+/// How long one step may take. Nobody else bounds a call in the background.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Upkeep {
+    task: Reclaimer,
+    migrated: OnceCell<()>,
+    /// The bucket whose turn it is to be audited. Each process starts elsewhere, so they share the work.
+    next_audit: AtomicU8,
+}
+
+impl Upkeep {
+    pub(super) fn new() -> Self {
+        let next_audit = fastrand::u8(..).into();
+        Self { task: Reclaimer::default(), migrated: OnceCell::new(), next_audit }
+    }
+}
 
 impl Shared {
-    /// Lists by bucket and then by id. The cursor is the last of each.
-    ///
-    /// Each call names one key, so the listing is whole even while a cluster moves a slot.
-    pub(super) async fn list(&self, query: &Query) -> Result<Page, StoreError> {
-        let limit = query.limit().min(BATCH);
-        let ids = self.first_ids(query, limit).await?;
-        let next = ids.get(limit - 1).map(|(number, id)| [&[*number as u8], &id[..]].concat());
-        let (mut page, mut gone) = (Page::new(Vec::new(), next), Vec::new());
-        let read = |(number, id): &Indexed| {
-            let key = self.buckets[*number].key_of_stored(id);
-            async move { self.read(&key).await }
-        };
-        let reads: Vec<_> = ids.iter().map(read).collect();
-        let reads: Vec<_> = stream::iter(reads).buffered(READ_WIDTH).collect().await;
-        for (indexed, first_try) in ids.into_iter().zip(reads) {
-            // A cluster's client cannot follow several keys of a moving slot at once.
-            let stored = match first_try {
-                Ok(stored) => stored,
-                Err(_) => read(&indexed).await?,
-            };
-            let (number, id) = indexed;
-            match stored {
-                None => gone.push((number, id)),
-                // It was settled after the index was read.
-                Some(Ok(entry)) if query.unsettled_only() && !entry.is_unsettled() => {}
-                Some(stored) => page.push_stored(&id, stored),
-            }
-        }
-        let tidying = gone.chunk_by(|a, b| a.0 == b.0).map(|gone| {
-            self.tidy(&self.buckets[gone[0].0], gone.iter().map(|(_, id)| id.clone()).collect())
-        });
-        // What is left costs the next listing one read each.
-        let _ = timeout(TIDY_TIMEOUT, join_all(tidying)).await;
-        Ok(page)
+    /// Call this before reading groups or due times.
+    pub(super) async fn migrate(self: &Arc<Self>) {
+        self.keep_reclaiming();
+        let repair = || async { _ = timeout(MIGRATION_WAIT, Box::pin(self.repair())).await };
+        self.upkeep.migrated.get_or_init(repair).await;
     }
 
-    /// The first `limit` ids that follow the query's cursor.
-    async fn first_ids(&self, query: &Query, limit: usize) -> Result<Vec<Indexed>, StoreError> {
-        let cursor = query.cursor().map(|c| c.split_first().ok_or_else(StoreError::invalid_cursor));
-        let (first, last_id) = cursor.transpose()?.unzip();
-        let first = first.map_or(0, |&number| usize::from(number));
-        let (after, before) = query.id_range(last_id)?;
-
-        let mut ids = Vec::new();
-        // Each round asks twice as many buckets: a dense listing fetches little that it does not
-        // return, and a sparse one takes nine rounds.
-        let mut round = first..first + 1;
-        while !round.is_empty() && ids.len() < limit {
-            let replies = try_join_all(round.clone().map(|number| {
-                let after = if number == first { after } else { query.prefix().as_bytes() };
-                self.ids_in(&self.buckets[number], query, (after, &before), limit - ids.len())
-            }));
-            for (number, found) in round.clone().zip(replies.await?) {
-                ids.extend(found.into_iter().map(|id| (number, id)));
+    /// Audits every bucket whose ids and members of groups differ in number, and a few others in turn.
+    async fn repair(&self) -> Result<(), StoreError> {
+        let all = Members::Unsettled(b"-", b"+");
+        let Tally { mut counts, failure } = bounded(self.tally(&all)).await?;
+        let first = self.upkeep.next_audit.load(Relaxed);
+        counts.sort_by_key(|(number, _)| number.wrapping_sub(first));
+        let (mut audits, mut audited) = (Vec::new(), 0);
+        for (number, size) in counts {
+            let has_its_turn = audited < AUDITED_PER_ROUND;
+            if has_its_turn {
+                audited += size;
+                self.upkeep.next_audit.store(number.wrapping_add(1), Relaxed);
             }
-            round = round.end..self.buckets.len().min(round.end + 2 * round.len());
+            audits.push(self.repair_bucket(self.bucket(number), has_its_turn));
         }
-        ids.truncate(limit);
-        Ok(ids)
+        let results: Vec<_> = stream::iter(audits).buffer_unordered(REPAIR_WIDTH).collect().await;
+        results.into_iter().chain(failure.map(Err)).collect()
     }
 
-    /// The order of the two calls matters: an id that leaves `unsettled` enters `settled`, and stays
-    /// there for as long as its record lives.
-    async fn ids_in(
-        &self,
-        bucket: &Bucket,
-        query: &Query,
-        bounds: (&[u8], &[u8]),
-        limit: usize,
-    ) -> Result<BTreeSet<Vec<u8>>, StoreError> {
-        let indexes = [&bucket.unsettled, &bucket.settled];
-        let mut ids = BTreeSet::new();
-        for index in &indexes[..if query.unsettled_only() { 1 } else { 2 }] {
-            let reply = self.connection.run::<Vec<Vec<u8>>>(Lane::Small, &IDS, |command| {
-                command.arg(1).arg(index).arg(bounds).arg(limit);
+    async fn repair_bucket(&self, bucket: &Bucket, has_its_turn: bool) -> Result<(), StoreError> {
+        let mut after = Vec::<u8>::new();
+        while !self.connection.is_down_alone(bucket.number) {
+            let audit = self.connection.run(bucket.number, Lane::Small, &AUDIT, |command| {
+                command.arg((1, &bucket.unsettled, &bucket.records, &bucket.due));
+                command.arg(&after).arg(BATCH).arg(has_its_turn);
             });
-            ids.extend(reply.await?);
+            let (next, suspects): (Vec<u8>, _) = bounded(audit).await?;
+            bounded(self.reindex(bucket, suspects)).await?;
+            if next.is_empty() {
+                break;
+            }
+            after = next;
         }
-        Ok(ids)
+        Ok(())
     }
 
-    /// Redis drops expired records by itself. This drops their ids from the indexes.
-    pub(super) async fn purge(&self) -> Result<u64, StoreError> {
-        let mut total = 0;
-        for buckets in self.buckets.chunks(PURGE_WIDTH) {
-            let purges = buckets.iter().map(|bucket| self.purge_bucket(bucket));
-            total += try_join_all(purges).await?.iter().sum::<u64>();
+    async fn reindex(&self, bucket: &Bucket, ids: Vec<Vec<u8>>) -> Result<(), StoreError> {
+        if ids.is_empty() {
+            return Ok(());
         }
-        Ok(total)
+        let keys: Vec<_> = ids.iter().flat_map(|id| [bucket.key(id), bucket.due_key(id)]).collect();
+        let reply = self.connection.run(bucket.number, Lane::Small, &REINDEX, |command| {
+            command.arg(1 + keys.len()).arg(&bucket.unsettled).arg(&keys).arg(&ids);
+        });
+        reply.await
+    }
+
+    /// Drops the ids of expired records from the indexes, on every primary that answers.
+    pub(super) async fn purge(&self) -> Result<u64, StoreError> {
+        let Tally { counts, failure } = bounded(self.tally(&Members::Expired)).await?;
+        let purges: Vec<_> =
+            counts.into_iter().map(|(number, _)| self.purge_bucket(self.bucket(number))).collect();
+        let results: Vec<_> = stream::iter(purges).buffer_unordered(PURGE_WIDTH).collect().await;
+        results.into_iter().chain(failure.map(Err)).sum()
     }
 
     async fn purge_bucket(&self, bucket: &Bucket) -> Result<u64, StoreError> {
         let mut total = 0;
         loop {
-            let batch = timeout(PURGE_TIMEOUT, async {
-                let due = self.connection.run(Lane::Small, &DUE, |command| {
-                    command.arg((1, &bucket.expiring, BATCH));
-                });
-                self.tidy(bucket, due.await?).await
+            let ids = self.connection.run(bucket.number, Lane::Small, &EXPIRED, |command| {
+                command.arg((1, &bucket.expiring, BATCH));
             });
-            let (done, expired) = batch.await.map_err(StoreError::unavailable)??;
+            let ids = bounded(ids).await?;
+            let (done, expired) = bounded(self.tidy(bucket, ids)).await?;
             total += expired;
             if done < BATCH {
                 return Ok(total);
@@ -149,12 +137,16 @@ impl Shared {
     }
 
     /// Runs [`TIDY`].
-    async fn tidy(&self, bucket: &Bucket, ids: Vec<Vec<u8>>) -> Result<(usize, u64), StoreError> {
+    pub(super) async fn tidy(
+        &self,
+        bucket: &Bucket,
+        ids: Vec<Vec<u8>>,
+    ) -> Result<(usize, u64), StoreError> {
         if ids.is_empty() {
             return Ok((0, 0));
         }
-        let records: Vec<_> = ids.iter().map(|id| bucket.key_of_stored(id)).collect();
-        let reply = self.connection.run(Lane::Small, &TIDY, |command| {
+        let records: Vec<_> = ids.iter().map(|id| bucket.key(id)).collect();
+        let reply = self.connection.run(bucket.number, Lane::Small, &TIDY, |command| {
             command.arg((3 + ids.len(), &bucket.unsettled, &bucket.settled, &bucket.expiring));
             command.arg(&records).arg(&ids);
         });
@@ -162,20 +154,26 @@ impl Shared {
     }
 }
 
+async fn bounded<T>(step: impl Future<Output = Result<T, StoreError>>) -> Result<T, StoreError> {
+    timeout(TIMEOUT, step).await.map_err(StoreError::unavailable)?
+}
+
 impl Reclaim for Shared {
     fn reclaimer(&self) -> &Reclaimer {
-        &self.reclaimer
+        &self.upkeep.task
     }
 
     fn pause(&self) -> Duration {
-        Duration::from_secs(10)
+        INTERVAL
     }
 
     async fn reclaim(&self) {
-        // A server that never answers this was warned of at the start.
-        let _ = self.risks.check(&self.connection).await;
+        self.settings.check_again(&self.connection).await;
         if let Err(error) = self.purge().await {
             error.warn("expired idempotency records could not be purged");
+        }
+        if let Err(error) = self.repair().await {
+            error.warn("the indexes of idempotency records could not be checked");
         }
     }
 }

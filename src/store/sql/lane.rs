@@ -27,7 +27,7 @@ const FIRST_WAIT: Duration = Duration::from_millis(10);
 const LATER_WAIT: Duration = Duration::from_millis(500);
 
 /// What a lane sends its batches to.
-pub(in crate::store) trait Server: Sized + Send + Sync + 'static {
+pub(crate) trait Server: Sized + Send + Sync + 'static {
     type Call: Clone + Send + Sync + 'static;
     type Answer: Send + Sync + 'static;
     type Connection: Send;
@@ -56,7 +56,7 @@ pub(in crate::store) trait Server: Sized + Send + Sync + 'static {
     ) -> impl Future<Output = ()> + Send;
 }
 
-pub(in crate::store) struct Lane<S: Server>(Arc<Shared<S>>);
+pub(crate) struct Lane<S: Server>(Arc<Shared<S>>);
 
 struct Shared<S: Server> {
     server: S,
@@ -90,14 +90,20 @@ enum Reply<S: Server> {
     },
 }
 
+impl<S: Server> Clone for Lane<S> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
 impl<S: Server> Lane<S> {
-    pub(in crate::store) fn new(server: S) -> Self {
+    pub(crate) fn new(server: S) -> Self {
         let queue = Mutex::new(Queue { jobs: BTreeMap::new(), arrivals: 0, workers: 0 });
         Self(Arc::new(Shared { server, queue }))
     }
 
     /// Makes a call. One with a `send_by` is a new claim, and fails if it is still queued then.
-    pub(in crate::store) async fn call(
+    pub(crate) async fn call(
         &self,
         call: S::Call,
         send_by: Option<Instant>,
@@ -255,31 +261,28 @@ impl<S: Server> Queue<S> {
 }
 
 /// Calls that have left the queue, and so may take effect. One id may be among them twice.
-pub(in crate::store) struct Batch<S: Server>(Vec<Job<S>>);
+pub(crate) struct Batch<S: Server>(Vec<Job<S>>);
 
 impl<S: Server> Batch<S> {
-    pub(in crate::store) fn calls(&self) -> Vec<&S::Call> {
+    pub(crate) fn calls(&self) -> Vec<&S::Call> {
         self.0.iter().map(|job| &job.call).collect()
     }
 
     /// Whether any caller still waits.
     #[cfg(feature = "postgres-core")]
-    pub(in crate::store) fn is_awaited(&self) -> bool {
+    pub(crate) fn is_awaited(&self) -> bool {
         self.0.iter().any(|job| !job.caller.is_closed())
     }
 
     /// Gives each call its answer, in order.
-    pub(in crate::store) fn answer(
-        self,
-        answers: impl IntoIterator<Item = Result<S::Answer, StoreError>>,
-    ) {
+    pub(crate) fn answer(self, answers: impl IntoIterator<Item = Result<S::Answer, StoreError>>) {
         for (job, answer) in self.0.into_iter().zip(answers) {
             let _ = job.caller.send(Reply::Done(answer));
         }
     }
 
     /// Fails every call with one cause.
-    pub(in crate::store) fn fail(self, kind: fn(BoxError) -> StoreError, cause: BoxError) {
+    pub(crate) fn fail(self, kind: fn(BoxError) -> StoreError, cause: BoxError) {
         if self.0.len() == 1 {
             return self.answer([Err(kind(cause))]);
         }
@@ -289,7 +292,7 @@ impl<S: Server> Batch<S> {
 
     /// For a batch that the database refused whole. One call may be to blame, so each goes again
     /// by itself.
-    pub(in crate::store) fn refuse(self, error: StoreError) {
+    pub(crate) fn refuse(self, error: StoreError) {
         if self.0.len() == 1 {
             return self.answer([Err(error)]);
         }
@@ -297,7 +300,7 @@ impl<S: Server> Batch<S> {
     }
 
     /// Has calls that changed nothing queue again, with or without company.
-    pub(in crate::store) fn send_back(self, alone: bool) {
+    pub(crate) fn send_back(self, alone: bool) {
         for job in self.0 {
             let _ = job.caller.send(Reply::Again { alone });
         }

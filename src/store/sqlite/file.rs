@@ -2,7 +2,10 @@
 
 use std::{
     ops::{Deref, DerefMut},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -13,6 +16,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::statements;
 use crate::store::StoreError;
 
 /// Counts a connection's nested transactions. Unlike `sqlx::Transaction`, it borrows nothing.
@@ -28,6 +32,8 @@ const POOL_PATIENCE: Duration = Duration::from_millis(50);
 const BUSY: i32 = 5;
 const IO_ERROR: i32 = 10;
 const FULL: i32 = 13;
+const TOO_BIG: i32 = 18;
+const CONSTRAINT: i32 = 19;
 
 /// Awaits a statement, again and again while the file is locked.
 macro_rules! patiently {
@@ -55,6 +61,7 @@ pub(super) fn is_busy(error: &sqlx::Error) -> bool {
 pub(super) fn failure(error: sqlx::Error) -> StoreError {
     match primary_code(&error) {
         Some(FULL) => StoreError::full(error),
+        Some(TOO_BIG | CONSTRAINT) => StoreError::refused(error),
         _ => StoreError::unavailable(error),
     }
 }
@@ -81,11 +88,17 @@ pub(super) struct File {
     reserve: OnceCell<Option<SqlitePool>>,
     /// SQLite has one writer at a time and no queue. This one is first come, first served.
     writer: Arc<Mutex<()>>,
+    is_upgraded: AtomicBool,
 }
 
 impl File {
     pub(super) fn new(pool: SqlitePool) -> Self {
-        Self { pool, reserve: OnceCell::new(), writer: Arc::default() }
+        Self {
+            pool,
+            reserve: OnceCell::new(),
+            writer: Arc::default(),
+            is_upgraded: AtomicBool::new(false),
+        }
     }
 
     pub(super) async fn connection(&self) -> sqlx::Result<PoolConnection<Sqlite>> {
@@ -101,6 +114,15 @@ impl File {
         }
     }
 
+    /// A connection for statements that need due times. The first one upgrades an earlier table.
+    pub(super) async fn upgraded(&self) -> sqlx::Result<PoolConnection<Sqlite>> {
+        let mut connection = self.connection().await?;
+        if !self.is_upgraded.load(Relaxed) && patiently!(statements::upgrade(&mut connection))? {
+            self.is_upgraded.store(true, Relaxed);
+        }
+        Ok(connection)
+    }
+
     async fn open_reserve(&self) -> sqlx::Result<Option<SqlitePool>> {
         // One for the writer, and one for each reader.
         let options = self.pool.options().clone().min_connections(0).max_connections(3);
@@ -111,7 +133,7 @@ impl File {
     /// Waits for this process's turn to write.
     pub(super) async fn turn(&self) -> sqlx::Result<Turn> {
         let guard = self.writer.clone().lock_owned().await;
-        Ok(Turn { connection: self.connection().await?, may_be_open: false, _guard: guard })
+        Ok(Turn { connection: self.upgraded().await?, may_be_open: false, _guard: guard })
     }
 
     /// Waits for other processes too, and begins a transaction that has the write lock.

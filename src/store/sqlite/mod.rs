@@ -20,9 +20,10 @@ use self::{
     transaction::LentTransaction,
 };
 use super::{
-    Entry, OpenTransaction, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
+    DuePage, Entry, OpenTransaction, Page, Query, RecordId, Store, StoreError, Version, Write,
+    Written,
     reclaimer::{Reclaim, Reclaimer},
-    sql::{Lane, PURGE_INTERVAL, Range, Witness, purge_all},
+    sql::{LARGE_RECORD, Lane, PURGE_INTERVAL, Range, Witness, purge_all},
 };
 
 /// SQLite's own wait backs off to one try in 100 ms, and so loses to a process that keeps writing.
@@ -50,6 +51,8 @@ struct Shared {
     file: Arc<File>,
     reads: Lane<Reader>,
     writes: Lane<Writer>,
+    /// The two lanes take turns, so a small write waits for one large one at most.
+    large_writes: Lane<Writer>,
     witness: Witness,
     reclaimer: Reclaimer,
 }
@@ -93,6 +96,7 @@ impl SqliteStore {
         Self(Arc::new(Shared {
             reads: Lane::new(Reader(file.clone())),
             writes: Lane::new(Writer::new(file.clone())),
+            large_writes: Lane::new(Writer::new(file.clone())),
             file,
             witness: Witness::default(),
             reclaimer: Reclaimer::default(),
@@ -110,13 +114,14 @@ impl SqliteStore {
     }
 
     /// Creates the table and its indexes unless they exist. Any number of processes may call this
-    /// at once.
+    /// at once. An earlier table is upgraded here, or else by the first call that needs it.
     ///
     /// # Errors
     ///
     /// If the file cannot be written.
     pub async fn create_schema(&self) -> Result<(), StoreError> {
-        patiently!(sqlx::raw_sql(SCHEMA).execute(self.pool())).map(drop).map_err(failure)
+        let mut connection = self.0.file.upgraded().await.map_err(failure)?;
+        patiently!(sqlx::raw_sql(SCHEMA).execute(&mut *connection)).map(drop).map_err(failure)
     }
 
     async fn put(
@@ -129,7 +134,9 @@ impl SqliteStore {
         self.0.witness.watch(&self.0, Self);
         self.0.witness.forget(id);
         let put = Change::Put(id.clone(), expected, write.clone());
-        let written = self.0.writes.call(put, write.send_by()).await?;
+        let is_large = write.bytes().len() >= LARGE_RECORD;
+        let lane = if is_large { &self.0.large_writes } else { &self.0.writes };
+        let written = lane.call(put, write.send_by()).await?;
         if let Written::Applied = written {
             self.0.witness.note(id, write);
         }
@@ -161,15 +168,27 @@ impl Store for SqliteStore {
     }
 
     async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {
-        self.0.witness.forget(id);
-        self.0.witness.give_notice(self).await;
+        self.0.witness.will_remove(id, self).await;
         self.0.writes.call(Change::Remove(id.clone(), expected), None).await
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
-        let range = Range::of(query)?;
-        let mut connection = self.0.file.connection().await.map_err(failure)?;
+        let range = Range::to_list(query)?;
+        let mut connection = self.0.file.upgraded().await.map_err(failure)?;
         Ok(range.page(patiently!(statements::list(&mut connection, &range)).map_err(failure)?))
+    }
+
+    async fn due(&self, query: &Query) -> Result<Option<DuePage>, StoreError> {
+        let range = Range::of_due(query)?;
+        let mut connection = self.0.file.upgraded().await.map_err(failure)?;
+        let rows = patiently!(statements::due(&mut connection, &range)).map_err(failure)?;
+        Ok(Some(range.due_page(&rows)))
+    }
+
+    async fn count(&self, query: &Query) -> Result<Option<u64>, StoreError> {
+        let range = Range::to_count(query)?;
+        let mut connection = self.0.file.upgraded().await.map_err(failure)?;
+        patiently!(statements::count(&mut connection, &range)).map(Some).map_err(failure)
     }
 
     async fn purge(&self) -> Result<u64, StoreError> {

@@ -13,7 +13,7 @@ use tower_idempotency::{Code, Dialect, MemoryStore};
 use super::*;
 use crate::{
     servers::Proxy,
-    support::{Answer, App, Example, layer, millis, secs, serve},
+    support::{Answer, App, layer, millis, secs, serve},
 };
 
 const DIALECTS: [Dialect; 4] =
@@ -115,17 +115,4 @@ async fn a_body_that_is_cut_off_is_retried_only_if_it_is_read_inside_the_layer()
     let response = reading.oneshot(charge(&[])).await.unwrap();
     assert!(receipt(&response).is_replay());
     assert_eq!((&response.body()[..], app.runs()), (&br#"{"run":2}"#[..], 2));
-}
-
-#[tokio::test]
-async fn the_example_retries_a_lost_response_into_a_replay() {
-    let output = Example::command("client").output().await.unwrap();
-    assert!(output.status.success(), "{output:?}");
-    assert_eq!(
-        String::from_utf8(output.stdout).unwrap(),
-        "server: charged, but the connection closes before the response\n\
-         client: 201 Created ch_1\n\
-         client: attempts: 2, replay: true\n\
-         server: charges: 1\n"
-    );
 }

@@ -5,6 +5,7 @@ mod keys;
 #[cfg(feature = "reqwest-0-13")]
 mod reqwest;
 mod retries;
+mod unfinished;
 
 use std::{
     future::{Ready, ready},

@@ -2,9 +2,15 @@
 
 use std::{collections::HashSet, error::Error as _};
 
+use axum::{
+    body::Body,
+    middleware::map_response,
+    response::{IntoResponse, Response},
+};
+use futures_util::{StreamExt, stream};
 use http::StatusCode;
 use reqwest_middleware::{ClientBuilder, ClientWithMiddleware, RequestBuilder, reqwest};
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::sleep};
 use tower_idempotency::{
     MemoryStore,
     client::{Error, ErrorKind, Receipt, RetryLayer},
@@ -122,4 +128,47 @@ async fn a_missing_or_invalid_key_sends_nothing() {
     let invalid = failure(charge(&client, &url).header("idempotency-key", "")).await;
     assert_eq!((missing.kind(), invalid.kind()), (ErrorKind::KeyMissing, ErrorKind::KeyInvalid));
     assert_eq!((missing.attempts(), invalid.attempts(), app.runs()), (0, 0, 0));
+}
+
+#[tokio::test]
+async fn a_receipt_says_when_the_response_is_that_of_a_redirects_target() {
+    let app =
+        App::with(&layer(MemoryStore::new()), async |_, request| match request.uri().path() {
+            "/v1/charges" => {
+                (StatusCode::SEE_OTHER, [("location", "/v1/charges/1")]).into_response()
+            }
+            _ => StatusCode::FORBIDDEN.into_response(),
+        });
+    let url = url_of(&app).await + "#top";
+    let staying = reqwest::Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    let staying = ClientBuilder::new(staying.build().unwrap()).with(quick()).build();
+    for (client, expected) in [(client(quick()), (403, true, false)), (staying, (303, false, true))]
+    {
+        let response = charge(&client, &url).header("idempotency-key", "k").send().await.unwrap();
+        let receipt = receipt(&response);
+        assert_eq!(
+            (response.status().as_u16(), receipt.is_redirected(), receipt.is_replay()),
+            expected
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_response_that_is_cut_off_after_its_head_is_retried() {
+    let app = App::new(&layer(MemoryStore::new()));
+    let cut_the_first = async |response: Response| {
+        if response.headers().contains_key("idempotent-replayed") {
+            return response;
+        }
+        let cut = stream::once(sleep(millis(20))).map(|()| Err("cut"));
+        let body = Body::from_stream(stream::iter([Ok("{")]).chain(cut));
+        ([("content-length", "9")], body).into_response()
+    };
+    let address = serve(app.router.clone().layer(map_response(cut_the_first))).await;
+    let url = format!("http://{address}/v1/charges");
+    let response = charge(&client(quick()), &url).send().await.unwrap();
+    assert_eq!((response.url().as_str(), response.remote_addr()), (&*url, Some(address)));
+    assert_eq!((receipt(&response).attempts(), response.content_length()), (2, Some(9)));
+    let answer = read(response).await;
+    assert_eq!((answer.gist().as_str(), &answer.json()["run"]), ("201 replay", &1.into()));
 }

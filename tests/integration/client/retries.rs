@@ -31,6 +31,9 @@ async fn what_may_pass_is_retried() {
         "408 | code: BODY_STALLED | retry-after: 1",
         "408 | code: BODY_STALLED | retry-after: 1 | stripe-should-retry: true",
         "409 | stripe-should-retry: true",
+        "409 | retry-after: 1",
+        "423 | retry-after: 1",
+        "425 | retry-after: 1",
         "503 | idempotent-replayed: false",
     ] {
         assert!(wait_after(answer).await.is_some(), "{answer}");
@@ -48,6 +51,8 @@ async fn what_is_final_is_not_retried() {
         "409",
         "403 | retry-after: 1",
         "409 | code: KEY_REUSED",
+        "409 | retry-after: 1 | idempotent-replayed: true",
+        "409 | retry-after: 1 | stripe-should-retry: false",
         "503 | code: KEY_REUSED | retry-after: 1 | stripe-should-retry: true",
         "500 | code: RECONCILE_REQUIRED",
         "503 | code: RECONCILE_REQUIRED",

@@ -103,7 +103,7 @@ async fn a_hidden_refusal_is_caught() {
 }
 
 #[tokio::test]
-#[should_panic(expected = "a handler that ends the transaction is reported")]
+#[should_panic(expected = "a commit at an earlier version gave Err(InDoubt")]
 async fn lost_error_codes_are_caught() {
     check(Diesel::<false>, Fault::LosesSqlstates).await;
 }

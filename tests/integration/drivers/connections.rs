@@ -9,7 +9,7 @@ use tower_idempotency::store::{
 use super::{ORDER, Shop, adapters::Adapter, execute, url};
 use crate::{
     servers::Proxy,
-    support::{eventually, keyed},
+    support::{Logs, eventually, keyed},
 };
 
 /// Runs `sql` in a step's transaction, and commits it just after `before_commit`.
@@ -27,6 +27,28 @@ async fn commit(
     adapter.execute(transaction.connection().downcast_mut().unwrap(), sql).await.unwrap();
     before_commit();
     transaction.commit(&id, claim.version(), &record, Keep).await
+}
+
+/// Passes what tokio-postgres logs on to `tracing`, as `tracing_subscriber`'s `init` does.
+fn forward_driver_logs() {
+    struct Bridge;
+
+    impl log::Log for Bridge {
+        fn enabled(&self, metadata: &log::Metadata<'_>) -> bool {
+            metadata.target().starts_with("tokio_postgres")
+        }
+
+        fn log(&self, record: &log::Record<'_>) {
+            if self.enabled(record.metadata()) {
+                tracing::debug!("{}", record.args());
+            }
+        }
+
+        fn flush(&self) {}
+    }
+
+    let _ = log::set_logger(&Bridge);
+    log::set_max_level(log::LevelFilter::Debug);
 }
 
 on_every_adapter! {
@@ -102,6 +124,20 @@ on_every_adapter! {
         .await;
         let ended = commit(adapter, &shop.store, ORDER, || ()).await;
         assert!(matches!(ended, Err(TransactionError::InDoubt(_))), "{ended:?}");
+    }
+
+    async fn no_record_reaches_the_drivers_debug_log(adapter) {
+        forward_driver_logs();
+        let store = crate::drivers::store_on(adapter.pool(&url().await, 1).await).await;
+        let logs = Logs::capture();
+        let id = RecordId::new("", "acme", "k").unwrap();
+        let [claim, record] = [1, 2].map(|n| Write::unsettled("secret".into(), Version::from_bits(n)));
+        assert!(matches!(store.insert(&id, &claim).await.unwrap(), Written::Applied));
+        // Unlike the batch, the commit runs on this thread, whose log is captured.
+        let transaction = store.begin_transaction().await.unwrap().unwrap();
+        transaction.commit(&id, claim.version(), &record, Keep).await.unwrap();
+        assert!(!logs.lines_with(&["RELEASE"]).is_empty(), "the driver's log was not captured");
+        assert_eq!(logs.lines_with(&["115, 101, 99, 114, 101, 116"]), [""; 0]);
     }
 
     async fn an_error_has_the_servers_message(adapter) {

@@ -29,6 +29,7 @@ mod adapters;
 mod broken;
 mod connections;
 mod handlers;
+mod round_trips;
 mod suites;
 
 use sqlx::{AssertSqlSafe, PgPool};

@@ -33,6 +33,14 @@ async fn transactions_conform_on_sqlx() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn transactions_conform_on_a_pool_of_their_own() {
+    for level in LEVELS {
+        let store = postgres_store_at(&url_at(level).await).await;
+        check_transactions(store.transaction_pool(2), Sqlx).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_wrapped_store_conforms_and_is_left_as_it_was_found() {
     let store = postgres_store_at(&url().await).await;
     let wrapped: Arc<dyn TransactionalStore> = Arc::new(store.clone());

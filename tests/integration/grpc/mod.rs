@@ -4,12 +4,11 @@ mod bank;
 mod compression;
 #[cfg(feature = "grpc")]
 mod descriptors;
-#[cfg(feature = "grpc")]
-mod example;
 mod mounting;
 mod replays;
 mod streams;
 mod verdicts;
+mod waits;
 mod web;
 
 #[allow(unreachable_pub)]

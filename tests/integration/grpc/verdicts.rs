@@ -4,7 +4,7 @@ use tonic::Code;
 use tower_idempotency::{Dialect, Record, Reply, Resolution};
 
 use super::*;
-use crate::support::{App, serve};
+use crate::support::{App, for_everything, serve};
 
 fn pushback(status: &Status) -> Option<u64> {
     Some(status.metadata().get("grpc-retry-pushback-ms")?.to_str().unwrap().parse().unwrap())
@@ -105,7 +105,7 @@ async fn fate(caller: &Caller, code: Code) -> &'static str {
     let other = caller.gist(keyed(&other_key, amount(7))).await;
     match (same.split_once(' ').unwrap(), other.split_once(' ').unwrap().1) {
         ((status, "replay"), "KEY_REUSED") if status == key => "committed",
-        ((_, "ran"), "ran") => "refused",
+        ((status, "replay"), "ran") if status == key => "correctable",
         ((_, "ran"), "KEY_REUSED") => "none",
         ((_, "RECONCILE_REQUIRED"), "KEY_REUSED") => "unknown",
         _ => panic!("after {code:?}: {same}, {other}"),
@@ -120,9 +120,9 @@ async fn every_error_status_has_the_effect_of_the_table() {
     for code in (1..=16).map(Code::from_i32) {
         let expected = match code {
             AlreadyExists | FailedPrecondition | OutOfRange => ["committed"; 2],
-            InvalidArgument | NotFound | Unauthenticated | PermissionDenied => ["refused"; 2],
-            ResourceExhausted | Unimplemented => ["refused"; 2],
-            Aborted => ["none"; 2],
+            InvalidArgument | NotFound | Unauthenticated | PermissionDenied => ["correctable"; 2],
+            Unimplemented => ["correctable"; 2],
+            ResourceExhausted | Aborted => ["unknown"; 2],
             Unknown | Internal | Unavailable | DataLoss => ["unknown", "none"],
             Cancelled | DeadlineExceeded => ["unknown"; 2],
             Ok => unreachable!(),
@@ -153,10 +153,14 @@ async fn a_handler_can_say_that_a_failure_had_no_effect_up_to_the_failure_limit(
 
 #[tokio::test]
 async fn a_reconciler_answers_with_a_message() {
-    let layer = layer().reconciler("charges", secs(0), |record: Record| async move {
-        let found = ChargeResponse { id: format!("found_{}", record.key()) };
-        Ok(Resolution::Applied(Reply::grpc(found.encode_to_vec())))
-    });
+    let layer = layer().reconciler(
+        "charges",
+        secs(0),
+        for_everything(|record: Record| async move {
+            let found = ChargeResponse { id: format!("found_{}", record.key()) };
+            Ok(Resolution::Applied(Reply::grpc(found.encode_to_vec())))
+        }),
+    );
     let (bank, caller) = start(&layer).await;
     assert_eq!(
         caller.gist(charge("a").with("x-fail", Code::Internal as i32)).await,

@@ -1,6 +1,6 @@
 //! Which requests are the same one.
 
-use axum::{Router, extract::Request, routing::post as route_post};
+use axum::extract::Request;
 use http_body_util::BodyExt;
 use serde_json::json;
 use tower_idempotency::{Attempt, BodyDigest, Effect, MemoryStore, fingerprint::Selection};
@@ -74,6 +74,8 @@ on_every_store! {
 #[cfg(feature = "axum")]
 #[tokio::test]
 async fn the_prefix_of_a_nested_router_counts() {
+    use axum::{Router, routing::post as route_post};
+
     let layer = layer(MemoryStore::new());
     let version = || Router::new().route("/x", route_post(async || "done")).layer(layer.clone());
     let app = Router::new().nest("/v1", version()).nest("/v2", version());

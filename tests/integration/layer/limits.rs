@@ -50,7 +50,9 @@ fn a_setting_that_makes_no_sense_is_refused_when_it_is_set() {
         ("depth", |l| l.max_depth(0)),
         ("namespace is empty", |l| l.namespace("")),
         ("control character", |l| l.namespace("a\u{1f}b")),
-        ("name", |l| l.reconciler(" ", ZERO, async |_: Record| Ok(Resolution::StillUnknown))),
+        ("name", |l| {
+            l.reconciler(" ", ZERO, for_everything(async |_: Record| Ok(Resolution::StillUnknown)))
+        }),
         ("header name", |l| l.key_source(KeySource::header("two words"))),
         ("header name", |_| IdempotencyLayer::new(MemoryStore::new(), Scope::header(""))),
         ("/package.Service/Method", |l| l.client_stream("Echo")),
@@ -75,7 +77,7 @@ async fn the_longest_times_overflow_no_clock() {
         .read_timeout(MAX)
         .budget(1, MAX)
         .failure_limit(1, MAX)
-        .reconciler("r", MAX, async |_: Record| Ok(Resolution::NotApplied))
+        .reconciler("r", MAX, for_everything(async |_: Record| Ok(Resolution::NotApplied)))
         .reconciler_timeout(MAX);
     let sweep = tokio::spawn(layer.engine().sweep(MAX));
     let app = App::with(&layer, async |_, _| {

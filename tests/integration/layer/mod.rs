@@ -7,6 +7,7 @@ mod content;
 mod dialects;
 mod earlier_spellings;
 mod interpretations;
+mod kept_requests;
 mod keys;
 mod leases;
 mod limits;

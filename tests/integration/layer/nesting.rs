@@ -6,7 +6,8 @@ use axum::{Extension, Router, extract::Request, response::IntoResponse};
 use http::StatusCode;
 use tower::ServiceExt;
 use tower_idempotency::{
-    Dialect, Effect, IdempotencyLayer, KeySource, MemoryStore, Record, Resolution, Scope,
+    Dialect, Effect, IdempotencyLayer, KeepRequests, KeySource, MemoryStore, Record, Resolution,
+    Scope,
 };
 
 use crate::support::*;
@@ -62,7 +63,14 @@ async fn a_routes_safety_setting_is_never_silently_ignored() {
     type Pair = fn(Layer) -> (Layer, Layer);
     let cases: [(&str, Pair); 6] = [
         ("reconciler", |l| {
-            (l.clone(), l.reconciler("r", secs(1), async |_: Record| Ok(Resolution::StillUnknown)))
+            (
+                l.clone(),
+                l.reconciler(
+                    "r",
+                    secs(1),
+                    for_everything(async |_: Record| Ok(Resolution::StillUnknown)),
+                ),
+            )
         }),
         ("longer retention", |l| (l.clone(), l.retention(None))),
         ("content settings", |l| (l.clone(), l.fingerprint_header("x-user"))),
@@ -189,4 +197,32 @@ async fn a_layer_that_meets_the_lock_of_a_transaction_around_it_names_the_mistak
     let _first = tokio::spawn(busy.send(keyed("c")));
     gate.reached_by(1).await;
     assert_eq!(send(&busy.router.layer(outer), keyed("c")).await.gist(), "429 IN_FLIGHT");
+}
+
+#[tokio::test]
+async fn a_setting_that_only_one_of_two_layers_has_is_not_lost() {
+    type Set = fn(Layer) -> Layer;
+    let cases: [(&str, Set, Set); 8] = [
+        ("keep_requests", Layer::resumable, |l| l.resumable().keep_requests(KeepRequests::new())),
+        (
+            "keep_requests",
+            |l| l.resumable().keep_requests(KeepRequests::new()),
+            |l| l.resumable().keep_requests(KeepRequests::new().caller(|_| Some(1), |_, _| {})),
+        ),
+        ("stream_uploads", |l| l, |l| l.stream_uploads(1 << 30)),
+        ("stream_uploads", |l| l.stream_uploads(1 << 31), |l| l.stream_uploads(1 << 30)),
+        ("record_streams", |l| l, Layer::record_streams),
+        ("rewrite_replay", |l| l, |l| l.rewrite_replay(|_| {})),
+        ("store_cookies", |l| l, Layer::store_cookies),
+        ("store_cookies", Layer::store_cookies, |l| l),
+    ];
+    for (setting, set_outer, set_inner) in cases {
+        let layer = layer(MemoryStore::new());
+        let (outer, inner) = (set_outer(layer.clone()), set_inner(layer));
+        let app = App::new(&inner);
+        let answer = send(&app.router.clone().layer(outer), keyed("k")).await;
+        assert_eq!((answer.gist().as_str(), app.runs()), ("500 MISCONFIGURED", 0), "{setting}");
+        assert!(answer.message().contains(setting), "{}", answer.message());
+        assert_eq!(send(&app.router.layer(inner), keyed("j")).await.gist(), "201 ran", "{setting}");
+    }
 }

@@ -35,7 +35,7 @@ async fn outcomes_and_withdrawals_wait_for_as_long_as_the_store_is_away() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn while_the_store_is_down_new_keys_cost_no_call_no_wait_and_few_log_lines() {
+async fn while_the_store_is_down_new_keys_cost_few_calls_no_wait_and_few_log_lines() {
     let (logs, link) = (Logs::capture(), Faulty::new(MemoryStore::new()));
     let layer = layer(link.clone());
     let app = App::new(&layer);
@@ -44,14 +44,20 @@ async fn while_the_store_is_down_new_keys_cost_no_call_no_wait_and_few_log_lines
     sleep(secs(6)).await;
     link.calls();
 
+    let mut waits = Vec::new();
     for n in 0..500 {
-        let sent = Instant::now();
-        assert_eq!(app.gist(keyed(&n.to_string())).await, "503 STORE_UNAVAILABLE");
-        assert_eq!(sent.elapsed(), secs(0));
-        sleep(millis(100)).await;
+        let (sent, answer) = (Instant::now(), app.send(keyed(&n.to_string())));
+        waits.push(tokio::spawn(async move {
+            assert_eq!(answer.await.gist(), "503 STORE_UNAVAILABLE");
+            sent.elapsed()
+        }));
+        sleep(millis(101)).await;
     }
-    // One probe in each store timeout, and nothing new to withdraw.
-    assert_eq!((link.calls().len(), layer.engine().operations()), (10, 20));
+    // In each store timeout, one new key probes the store and is withdrawn, and one write is retried.
+    assert_eq!((link.calls().len(), layer.engine().operations()), (30, 20 + 10));
+    let waits: Vec<_> = join_all(waits).await.into_iter().map(Result::unwrap).collect();
+    let longer_than = |limit| waits.iter().filter(|&&wait| wait > limit).count();
+    assert_eq!((longer_than(millis(250)), longer_than(secs(0))), (10, 30));
     assert!(logs.lines_with(&["ERROR"]).len() <= 16, "{:#?}", logs.lines_with(&["ERROR"]));
 }
 

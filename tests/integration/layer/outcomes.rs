@@ -2,12 +2,7 @@
 
 use std::convert::Infallible;
 
-use axum::{
-    Extension,
-    body::Body,
-    extract::Request,
-    response::{IntoResponse, Response},
-};
+use axum::{Extension, body::Body, extract::Request, response::Response};
 use http::StatusCode;
 use tower::{Layer, ServiceExt, service_fn};
 use tower_idempotency::{Attempt, Doubt, Effect, IdempotencyLayer, MemoryStore, NoteError, Store};
@@ -354,6 +349,7 @@ async fn a_scope_that_has_spent_its_budget_starts_nothing_and_still_replays() {
 #[cfg(feature = "axum")]
 #[tokio::test]
 async fn with_axum_the_attempt_is_an_extractor_and_the_effect_a_response_part() {
+    use axum::response::IntoResponse;
     use axum::routing::post as on_post;
     let app = axum::Router::new()
         .route(

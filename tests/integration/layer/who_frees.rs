@@ -19,8 +19,11 @@ fn applied() -> Resolution {
 async fn a_reconciler_from_a_later_deploy_does_not_answer_for_older_records() {
     let before = layer(MemoryStore::new());
     App::with(&before, async |_, _| StatusCode::BAD_GATEWAY).send(keyed("k")).await;
-    let after =
-        App::new(&before.reconciler("r", secs(0), async |_: Record| Ok(Resolution::NotApplied)));
+    let after = App::new(&before.reconciler(
+        "r",
+        secs(0),
+        for_everything(async |_: Record| Ok(Resolution::NotApplied)),
+    ));
     let answer = after.send(keyed("k")).await;
     assert_eq!(
         (answer.gist().as_str(), answer.header("retry-after")),
@@ -45,8 +48,11 @@ async fn one_precomputed_fingerprint_under_another_name_is_a_conflict() {
 #[tokio::test]
 async fn a_job_that_marks_its_effect_unknown_is_not_acknowledged() {
     let plain = Engine::new(MemoryStore::new());
-    let reconciled = Engine::new(MemoryStore::new())
-        .reconciler("r", secs(9), async |_: Record| Ok(Resolution::StillUnknown));
+    let reconciled = Engine::new(MemoryStore::new()).reconciler(
+        "r",
+        secs(9),
+        for_everything(async |_: Record| Ok(Resolution::StillUnknown)),
+    );
     for (engine, disposition) in
         [(plain, Disposition::DeadLetter), (reconciled, Disposition::Redeliver)]
     {
@@ -54,7 +60,8 @@ async fn a_job_that_marks_its_effect_unknown_is_not_acknowledged() {
             attempt.mark(Effect::Unknown);
             Ok::<_, ()>(())
         };
-        let error = engine.run(Job::bytes("acme", "k", "pay"), unsure).await.unwrap_err();
+        let error =
+            engine.run(Job::bytes("acme", "k", "pay").name("pay"), unsure).await.unwrap_err();
         assert_eq!(error.disposition(), disposition);
     }
 }
@@ -109,7 +116,7 @@ async fn an_owner_that_was_cut_off_does_not_bring_an_erased_response_back() {
 
     sleep(secs(4)).await;
     let operator = layer(store).engine().operator();
-    assert_eq!(operator.erase_scope("acme").await.unwrap().removed, 1);
+    assert_eq!(operator.erase_scope("acme").await.unwrap().changed, 1);
     link.always(None);
     owner.drain().await;
     assert!(operator.record("acme", "k").await.unwrap().is_none());

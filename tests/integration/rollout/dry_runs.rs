@@ -162,7 +162,10 @@ mod transactions {
         // This waits for the other insert, and succeeds only if that is rolled back.
         timeout(PATIENCE, sqlx::query(INSERT).execute(store.pool())).await.unwrap().unwrap();
 
-        let (app, _gate) = App::gated(&layer.run_timeout(millis(50)));
+        let app = App::with(&layer.run_timeout(millis(50)), async |_, request: Request| {
+            let _transaction = request.extensions().get::<Attempt>().unwrap().transaction();
+            std::future::pending::<()>().await;
+        });
         let answer = timeout(PATIENCE, app.send(keyed("k"))).await.unwrap();
         assert_eq!(answer.code(), Some("ROLLED_BACK"));
     }

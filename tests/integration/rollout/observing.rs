@@ -80,11 +80,10 @@ on_every_store! {
 #[tokio::test]
 async fn an_enforced_record_is_read_and_never_changed() {
     let (logs, layer) = (Logs::capture(), layer(MemoryStore::new()));
-    let layer = layer.observe_if(|head| head.headers.contains_key("x-observe"));
-    let app = App::new(&layer);
+    let (app, observing) = (App::new(&layer), App::new(&layer.clone().observe()));
     assert_eq!(app.send(keyed("k")).await.json()["run"], 1);
     for request in [keyed("k"), keyed("k").carrying("{}")] {
-        assert_eq!(app.gist(request.with("x-observe", "")).await, "201 ran");
+        assert_eq!(observing.gist(request).await, "201 ran");
         layer.drain().await;
     }
     assert_eq!(observed(&logs), ["committed", "key_reused"]);

@@ -55,15 +55,16 @@ async fn a_change_that_the_store_did_not_confirm_is_in_the_trail() {
 #[tokio::test]
 async fn each_answer_of_a_reconciler_is_an_event() {
     let logs = Logs::capture();
-    let layer =
-        layer(MemoryStore::new()).reconciler("bank", secs(0), async |record: Record| match record
-            .key()
-        {
+    let layer = layer(MemoryStore::new()).reconciler(
+        "bank",
+        secs(0),
+        for_everything(async |record: Record| match record.key() {
             "applied" => Ok(Resolution::Applied(Reply::http(http::Response::new("")))),
             "not_applied" => Ok(Resolution::NotApplied),
             "still_unknown" => Ok(Resolution::StillUnknown),
             _ => Err("the bank is down".into()),
-        });
+        }),
+    );
     for (answer, result, settled_by) in [
         ("applied", "written", Some("reconciler:bank")),
         ("not_applied", "written", Some("reconciler:bank")),

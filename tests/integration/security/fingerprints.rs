@@ -121,7 +121,10 @@ async fn the_fields_are_limited_follow_the_selection_and_come_without_values() {
     );
 
     let run = async |payload| {
-        layer.engine().run(Job::json("acme", "job", payload), async |_| Ok::<_, ()>(())).await
+        layer
+            .engine()
+            .run(Job::json("acme", "job", payload).name("pay"), async |_| Ok::<_, ()>(()))
+            .await
     };
     run(first).await.unwrap();
     let Err(JobError::Rejected(conflict)) = run(second).await else { panic!("no conflict") };

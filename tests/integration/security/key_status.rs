@@ -23,7 +23,7 @@ on_every_store! {
         assert_eq!((&response["status"], &response["body"]), (&json!(201), &json!("a stored body")));
         assert_eq!(response["headers"]["content-type"], "text/plain; charset=utf-8");
 
-        layer.engine().run(Job::json("acme", "job", "1"), async |_| Ok::<_, ()>(1)).await.unwrap();
+        layer.engine().run(Job::json("acme", "job", "1").name("pay"), async |_| Ok::<_, ()>(1)).await.unwrap();
         for request in [get("committed").with(TENANT, "rival"), get("refused"), get("job")] {
             let answer = send(&status, request).await;
             assert_eq!((answer.status, &answer.json()["state"]), (404, &json!("not_recorded")));
@@ -48,7 +48,7 @@ async fn a_bound_key_is_shown_to_its_caller_alone() {
     assert_eq!(send(&layer.key_status(), get("k")).await.gist(), "400 SCOPE_INVALID");
     assert_eq!(
         send(&plain.key_status(), get("k").with("x-user", "bob")).await.gist(),
-        "409 KEY_REUSED"
+        "500 CREDENTIALS_CHANGED"
     );
 }
 

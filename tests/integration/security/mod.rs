@@ -3,12 +3,14 @@
 mod audit;
 mod callers;
 mod conflicts;
+mod credentials;
 #[cfg(feature = "sealing")]
 mod dumps;
 #[cfg(feature = "sealing")]
 mod fingerprints;
 mod key_status;
 mod redaction;
+mod response_headers;
 #[cfg(feature = "sealing")]
 mod sealing;
 

@@ -61,7 +61,9 @@ async fn a_redacted_job_is_acknowledged_and_not_run() {
     let run = async || {
         layer
             .engine()
-            .run(Job::json("acme", "k", "1"), async |_| Ok::<_, ()>("secret".to_owned()))
+            .run(Job::json("acme", "k", "1").name("pay"), async |_| {
+                Ok::<_, ()>("secret".to_owned())
+            })
             .await
     };
     run().await.unwrap();
@@ -128,7 +130,7 @@ async fn a_journal_that_the_release_has_left_is_dropped_unless_an_attempt_needs_
 
 #[tokio::test]
 async fn a_jobs_value_that_no_longer_decodes_is_not_quoted() {
-    let (layer, job) = (layer(MemoryStore::new()), Job::json("acme", "k", "1"));
+    let (layer, job) = (layer(MemoryStore::new()), Job::json("acme", "k", "1").name("pay"));
     layer.engine().run(job.clone(), async |_| Ok::<_, u8>("secret".to_owned())).await.unwrap();
     let error = layer.engine().run(job, async |_| Ok::<u64, u8>(1)).await.unwrap_err().to_string();
     assert!(error.contains("another type than `u64`") && !error.contains("secret"), "{error}");

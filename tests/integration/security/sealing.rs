@@ -108,17 +108,20 @@ async fn operators_and_the_log_say_that_a_key_is_missing() {
     let operator = layer.engine().operator();
     assert!(matches!(operator.record("acme", "k").await, Err(OperatorError::Unreadable(_))));
     assert_eq!(operator.records(Filter::new()).await.unwrap().unreadable().len(), 1);
-    assert_eq!(operator.reseal().await.unwrap().kept, 1);
+    assert_eq!(operator.reseal().await.unwrap().unreadable, 1);
 }
 
 #[tokio::test(start_paused = true)]
 async fn renewals_lost_replies_reconcilers_and_jobs_work_on_sealed_records() {
     let link = Faulty::new(MemoryStore::new());
-    let layer =
-        layer(link.clone()).seal(ring(&[1])).reconciler("r", secs(0), async |record: Record| {
+    let layer = layer(link.clone()).seal(ring(&[1])).reconciler(
+        "r",
+        secs(0),
+        for_everything(async |record: Record| {
             assert_eq!(record.note(), Some("note"));
             Ok(Resolution::NotApplied)
-        });
+        }),
+    );
     let app = App::with(&layer, async |run, request| {
         attempt_of(&request).save_note("note").await.unwrap();
         tokio::time::sleep(secs(100)).await;
@@ -133,7 +136,8 @@ async fn renewals_lost_replies_reconcilers_and_jobs_work_on_sealed_records() {
 
     for delivery in ["secret", "again"] {
         let work = async move |_| Ok::<_, String>(delivery.to_owned());
-        let done = layer.engine().run(Job::json("acme", "job", "1"), work).await.unwrap();
+        let done =
+            layer.engine().run(Job::json("acme", "job", "1").name("pay"), work).await.unwrap();
         assert_eq!(done.value(), "secret");
     }
     assert!(!holds(&stored(&link, "job").await, "secret"));

@@ -13,18 +13,19 @@ mod postgres;
 mod proxy;
 #[cfg(feature = "redis")]
 mod redis;
+mod slow_link;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 #[cfg(any(feature = "postgres", feature = "redis", feature = "sqlite"))]
 mod supervisor;
 
-pub(crate) use self::proxy::Proxy;
 #[cfg(feature = "redis")]
 pub(crate) use self::redis::*;
 #[cfg(feature = "sqlite")]
 pub(crate) use self::sqlite::*;
 #[cfg(feature = "postgres")]
 pub(crate) use self::{pgbouncer::PgBouncer, postgres::*};
+pub(crate) use self::{proxy::Proxy, slow_link::SlowLink};
 
 /// An empty store on the shared server.
 #[cfg(feature = "postgres")]

@@ -1,4 +1,4 @@
-//! PostgreSQL servers. The library's unit tests use this file too, so it names nothing of the crate.
+//! PostgreSQL servers. Other packages use this file too, so it names nothing of the crate.
 
 use std::{
     fs,

@@ -15,7 +15,7 @@ use redis::{
     cluster_async::ClusterConnection,
     sentinel::{SentinelClient, SentinelServerType},
 };
-use tower_idempotency::RedisStore;
+use tower_idempotency::{RedisStore, store::RedisOptions};
 
 use super::supervisor::{Supervisor, find_program, free_port};
 
@@ -29,7 +29,8 @@ pub(crate) async fn redis_store() -> RedisStore {
 
 /// A store with a connection of its own.
 pub(crate) async fn redis_store_at(url: &str) -> RedisStore {
-    RedisStore::new(redis_connection(url).await).await
+    let options = RedisOptions::connection(redis_connection(url).await);
+    RedisStore::connect_with(options.accept_loss_on_restart()).await.unwrap()
 }
 
 pub(crate) async fn redis_connection(url: &str) -> ConnectionManager {
@@ -172,33 +173,69 @@ impl RedisSentinel {
 /// Three primaries, each with a third of the slots.
 pub(crate) struct RedisCluster {
     pub(crate) nodes: Vec<RedisServer>,
+    bus_ports: Vec<String>,
 }
 
 impl RedisCluster {
     pub(crate) async fn start(arguments: &[&str]) -> Self {
-        let mut nodes: Vec<RedisServer> = Vec::new();
-        let bus_ports = [(); 3].map(|()| free_port().to_string());
-        for (bus_port, slots) in bus_ports.iter().zip([(0, 5460), (5461, 10922), (10923, 16383)]) {
-            let cluster = ["--cluster-enabled", "yes", "--cluster-port", bus_port];
-            let node =
-                RedisServer::start(&[&cluster, &["--appendonly", "no"][..], arguments].concat());
-            let mut connection = redis_connection(&node.url()).await;
-            let mut setup = redis::pipe();
-            setup.cmd("CLUSTER").arg("ADDSLOTSRANGE").arg(slots);
-            for (other, bus_port) in nodes.iter().zip(&bus_ports) {
-                setup.cmd("CLUSTER").arg(("MEET", "127.0.0.1", other.port, bus_port));
+        let mut cluster = Self { nodes: Vec::new(), bus_ports: Vec::new() };
+        for slots in [(0, 5460), (5461, 10922), (10923, 16383)] {
+            let (node, bus_port) = cluster.join(arguments).await;
+            redis_call::<()>(&node.url(), ("CLUSTER", "ADDSLOTSRANGE", slots)).await;
+            cluster.nodes.push(node);
+            cluster.bus_ports.push(bus_port);
+        }
+        for url in cluster.urls() {
+            until_reply_has(&url, ("CLUSTER", "INFO"), "cluster_state:ok").await;
+        }
+        cluster
+    }
+
+    /// Starts a replica for each of these primaries, and returns once any could be promoted.
+    pub(crate) async fn add_replicas(
+        &self,
+        primaries: &[usize],
+        arguments: &[&str],
+    ) -> Vec<RedisServer> {
+        let mut replicas = Vec::new();
+        for _ in primaries {
+            replicas.push(self.join(arguments).await.0);
+        }
+        for (replica, &primary) in replicas.iter().zip(primaries) {
+            let id: String = redis_call(&self.nodes[primary].url(), ("CLUSTER", "MYID")).await;
+            until_reply_has(&replica.url(), ("CLUSTER", "SLOTS"), &id).await;
+            redis_call::<()>(&replica.url(), ("CLUSTER", "REPLICATE", id)).await;
+        }
+        for replica in &replicas {
+            until_reply_has(&replica.url(), ("INFO", "replication"), "master_link_status:up").await;
+            let id: String = redis_call(&replica.url(), ("CLUSTER", "MYID")).await;
+            for node in self.nodes.iter().chain(&replicas) {
+                until_reply_has(&node.url(), ("CLUSTER", "NODES"), &id).await;
             }
-            setup.exec_async(&mut connection).await.unwrap();
-            nodes.push(node);
         }
-        for node in &nodes {
-            until_reply_has(&node.url(), ("CLUSTER", "INFO"), "cluster_state:ok").await;
+        replicas
+    }
+
+    /// Starts a node that meets the primaries, and gives its port for the cluster's bus too.
+    async fn join(&self, arguments: &[&str]) -> (RedisServer, String) {
+        let bus_port = free_port().to_string();
+        let cluster = ["--cluster-enabled", "yes", "--cluster-port", &bus_port];
+        let quick = ["--appendfsync", "no", "--repl-diskless-sync-delay", "0"];
+        let node = RedisServer::start(&[&cluster, &quick, arguments].concat());
+        for (other, bus_port) in self.nodes.iter().zip(&self.bus_ports) {
+            let meet = ("CLUSTER", "MEET", "127.0.0.1", other.port, bus_port);
+            redis_call::<()>(&node.url(), meet).await;
         }
-        Self { nodes }
+        (node, bus_port)
+    }
+
+    /// Those of the primaries.
+    pub(crate) fn urls(&self) -> Vec<String> {
+        self.nodes.iter().map(RedisServer::url).collect()
     }
 
     pub(crate) async fn connection(&self) -> ClusterConnection {
-        let client = ClusterClient::builder(self.nodes.iter().map(RedisServer::url));
+        let client = ClusterClient::builder(self.urls());
         client.connection_timeout(PATIENCE).build().unwrap().get_async_connection().await.unwrap()
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use tokio::time::timeout;
 use tower_idempotency::{Code, IdempotencyLayer, Scope, reconciler_fn};
 
@@ -11,6 +11,7 @@ use super::{
     history::{Answer, Event},
     link::Link,
     node::{Halt, Node, pass},
+    payments,
     plan::{
         Breach, CALM, Key, LEASE, MS, NAMES, Nesting, QUIET_PERIOD, RECONCILER_TIMEOUT,
         RUN_TIMEOUT, STORE_TIMEOUT, Settler, Time, ms,
@@ -45,7 +46,12 @@ pub(super) async fn serve(node: Arc<Node>) {
         }
     }
     // In one task, because tokio would wake the tasks that wait on one key in a random order.
-    join_all(visits).await;
+    let others = async {
+        if let Some(terms) = &node.plan.payments {
+            payments::interfere(&node, terms, layers.main.engine()).await;
+        }
+    };
+    join(join_all(visits), others).await;
     node.sleep_until(node.plan.recovery()).await;
     // Either may be the outer one, whose handler starts operations on the other.
     for layer in [&layers.main, &layers.second, &layers.main] {
@@ -78,17 +84,23 @@ fn layer(node: &Arc<Node>) -> IdempotencyLayer<Link> {
     }
     if plan.settler != Settler::Operator {
         let node = node.clone();
-        let mut reconciler =
-            reconciler_fn(move |record| async move { reconcile(&node, record).await });
-        if plan.refund.is_some() && plan.breach != Some(Breach::ReconcilerIsUnbound) {
-            reconciler = reconciler.endpoint("POST /charges").job("charge");
-        }
+        let reconciler = reconciler_fn(move |record| async move { reconcile(&node, record).await });
+        let reconciler =
+            if plan.refund.is_some() && plan.breach != Some(Breach::ReconcilerIsUnbound) {
+                reconciler.endpoint("POST /charges").job("charge")
+            } else {
+                reconciler.everything()
+            };
         layer = layer
             .reconciler("charges", ms(QUIET_PERIOD), reconciler)
             .reconciler_timeout(ms(RECONCILER_TIMEOUT));
     }
+    if let Some(terms) = plan.payments {
+        return payments::configure(node, terms, layer);
+    }
     match plan.program {
         Some(program) => steps::make_resumable(node, program, layer),
+        None if plan.is_resumable() => layer.resumable(),
         None => layer,
     }
 }
@@ -97,8 +109,12 @@ fn layer(node: &Arc<Node>) -> IdempotencyLayer<Link> {
 async fn visit(node: &Arc<Node>, layers: &Layers, at: Time) {
     node.sleep_until(at).await;
     let key = node.below([node.plan.keys as u64]) as usize;
-    if node.strikes(if node.plan.settler == Settler::Operator { 35 } else { 10 }) {
+    let operators = if node.plan.settler == Settler::Operator { 35 } else { 10 };
+    if node.plan.payments.is_none() && node.strikes(operators) {
         return Box::pin(operate(node, layers.main.engine(), key)).await;
+    }
+    if node.plan.believes_refusals && node.observe(|world| world.refused.contains(&key)).await {
+        return node.saw("client: believed a refusal");
     }
     let sending = Box::pin(send(node, layers, key, node.pick([1, 1, 1, 1, 1, 2])));
     if !node.strikes(15) {
@@ -113,6 +129,9 @@ async fn audit(node: &Arc<Node>, layers: &Layers) {
     let last_arrival = node.observe(|world| world.last_arrival()).await;
     node.sleep_until(last_arrival).await;
     let plan = node.plan;
+    if let Some(terms) = &plan.payments {
+        return Box::pin(payments::audit(node, terms, layers)).await;
+    }
     if let Some(program) = &plan.program {
         Box::pin(steps::leave_to_finishers(node, program, layers.main.engine())).await;
     } else {

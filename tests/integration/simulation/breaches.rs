@@ -126,6 +126,21 @@ fn a_store_that_hides_records_from_finishers_is_caught() {
     assert_caught(Steps, Breach::StoreHidesUnsettled, &[EveryKeySettles]);
 }
 
+#[test]
+fn a_store_that_loses_signals_is_caught() {
+    assert_caught(Payments, Breach::StoreLosesSignals, &[NoSignalIsLost, EveryKeySettles]);
+}
+
+#[test]
+fn a_waits_look_up_that_hides_its_failure_is_caught() {
+    assert_caught(Payments, Breach::FailedLookUpMeansAbsent, &[NoFalseTimeout]);
+}
+
+#[test]
+fn a_call_that_lands_after_its_payment_is_undone_is_caught() {
+    assert_caught(Payments, Breach::ChargeOutlastsQuietPeriod, &[NothingRunsAfterTheEnd]);
+}
+
 fn assert_caught(family: Family, breach: Breach, by: &[Invariant]) {
     let mut silent = by.to_vec();
     for seed in 0..10 * DEFAULT_SEEDS {

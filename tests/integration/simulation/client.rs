@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full};
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_idempotency::{
     Attempt, Code, IdempotencyLayer, KeySource, Rejection,
-    headers::{IDEMPOTENCY_KEY, IDEMPOTENT_REPLAYED},
+    headers::{IDEMPOTENCY_KEY, IDEMPOTENCY_STATE, IDEMPOTENT_REPLAYED},
     job::{Job, JobError},
     layer::RequestBody,
 };
@@ -20,14 +20,16 @@ use super::{
     handler::{Broken, handle},
     history::{Answer, Event, Receipt, Request},
     link::Link,
-    node::Node,
+    node::{Halt, Node},
     plan::{Key, NAMES, Nesting, name_of, outer_key},
 };
 
 pub(super) const TENANT: HeaderName = HeaderName::from_static("x-tenant-id");
 
 /// Words in the answer of an attempt that a step has stopped, and what they count as.
-const HALTS: [(&str, &str); 3] = [
+const HALTS: [(&str, &str); 5] = [
+    ("answered without reaching it", "step: kept an early answer from standing"),
+    ("has failed or been dropped", "step: did not start after another had failed"),
     ("which this one has not reached", "step: stopped at one that it missed"),
     ("could not begin or commit", "step: its transaction failed"),
     ("while its transaction was committing", "step: dropped while it committed"),
@@ -55,7 +57,7 @@ pub(super) async fn send(node: &Arc<Node>, layers: &Layers, key: Key, amount: u3
         None => {
             let host = node.clone();
             let handler = service_fn(move |message| serve(host.clone(), message, request));
-            post(node, layer.layer(handler), message(key)).await
+            post(node, layer.layer(handler), request, message(key)).await
         }
         Some(Nesting::SameRecord) => {
             node.saw("nested: the same record");
@@ -107,20 +109,32 @@ async fn post_through(
         let handler = service_fn(move |message| serve(node.clone(), message, request));
         inner.layer(handler).oneshot(message)
     });
-    post(node, outer.layer(between), message).await
+    post(node, outer.layer(between), request, message).await
 }
 
-pub(super) async fn post<B: Body<Error: Debug>>(
+async fn post<B: Body<Error: Debug>>(
     node: &Node,
     service: impl Service<Message, Response = Response<B>>,
+    request: Request,
     message: Message,
 ) -> Answer {
     let Ok(response) = service.oneshot(message).await else { return Answer::Failed };
+    if response.status().is_success() && response.headers().contains_key(IDEMPOTENCY_STATE) {
+        return Answer::Accepted;
+    }
     let is_own = !response.headers().contains_key(PASSED_ON);
     if let (Some(rejection), true) = (response.extensions().get::<Rejection>(), is_own) {
         return understand(node, rejection);
     }
     let is_replay = response.headers().contains_key(IDEMPOTENT_REPLAYED);
+    if response.status().is_client_error() && !is_replay {
+        node.log(Event::Refused(request));
+        node.world().refused.push(request.key);
+        // Whatever the node has yet to write is lost, and a finisher goes by the rest.
+        if node.plan.program.is_some() && node.strikes(5 * node.plan.mishaps) {
+            node.halt(Halt::Crash { downtime: node.below([5, 100]) });
+        }
+    }
     read(&response.into_body().collect().await.unwrap().to_bytes(), is_replay)
 }
 

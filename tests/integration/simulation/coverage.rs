@@ -4,9 +4,12 @@ use super::plan::Family;
 
 pub(super) fn expected(family: Family) -> Vec<&'static str> {
     match family {
-        Family::Leases => [EVERYWHERE, WITHOUT_STEPS].concat(),
-        Family::Transactions => [EVERYWHERE, WITHOUT_STEPS, COMMITS, TRANSACTIONAL_MODE].concat(),
-        Family::Steps => [EVERYWHERE, COMMITS, STEPS].concat(),
+        Family::Leases => [EVERYWHERE, WITHOUT_PAYMENTS, WITHOUT_STEPS].concat(),
+        Family::Transactions => {
+            [EVERYWHERE, WITHOUT_PAYMENTS, WITHOUT_STEPS, COMMITS, TRANSACTIONAL_MODE].concat()
+        }
+        Family::Steps => [EVERYWHERE, WITHOUT_PAYMENTS, COMMITS, STEPS].concat(),
+        Family::Payments => [EVERYWHERE, COMMITS, PAYMENTS].concat(),
     }
 }
 
@@ -22,6 +25,7 @@ const EVERYWHERE: &[&str] = &[
     "IDEMPOTENCY_RECONCILE_REQUIRED",
     "IDEMPOTENCY_STORE_UNAVAILABLE",
     "client: hung up",
+    "client: believed a refusal",
     "node: crashed",
     "node: paused",
     "store: slow",
@@ -37,6 +41,9 @@ const EVERYWHERE: &[&str] = &[
     "outage: a call vanished",
     "outage: a call was served afterwards",
     "nested: the same record",
+];
+
+const WITHOUT_PAYMENTS: &[&str] = &[
     "handler: declines",
     "handler: refuses",
     "handler: fails with no effect",
@@ -50,6 +57,12 @@ const WITHOUT_STEPS: &[&str] = &[
     "handler: passes on another layer's answer",
     "handler: 500 before the effect",
     "handler: 500 after the effect",
+    "handler: turns a request away at once",
+    "handler: 404 after the effect",
+    "handler: 429 after the effect",
+    "handler: 504 after the effect",
+    "handler: marked no effect, and went on",
+    "handler: ignores its mode",
     "handler: errors",
     "handler: saved a note",
     "handler: could not save its note",
@@ -90,6 +103,7 @@ const TRANSACTIONAL_MODE: &[&str] = &[
 
 const STEPS: &[&str] = &[
     "effects: once and transaction steps",
+    "steps run: read",
     "steps run: repeatable",
     "steps run: once",
     "steps run: transaction",
@@ -102,6 +116,15 @@ const STEPS: &[&str] = &[
     "step: stopped at one that it missed",
     "step: its transaction failed",
     "step: dropped while it committed",
+    "step: kept an early answer from standing",
+    "step: did not start after another had failed",
+    "handler: answers early on a later attempt",
+    "handler: passes on a step's error as a 4xx",
+    "handler: declines, and states that this is the end",
+    "handler: refuses after a read",
+    "handler: falls back to another step",
+    "handler: races two steps to their ends",
+    "handler: races two reads, and drops the loser",
     "handler: join",
     "handler: try_join",
     "handler: dropped a step midway",
@@ -117,4 +140,31 @@ const STEPS: &[&str] = &[
     "keys left to finishers",
     "operator: resolved a step",
     "IDEMPOTENCY_INTERRUPTED",
+];
+
+const PAYMENTS: &[&str] = &[
+    "answer: accepted",
+    "IDEMPOTENCY_WAITING",
+    "IDEMPOTENCY_CANCELLED",
+    "IDEMPOTENCY_INTERRUPTED",
+    "attempts by a finisher",
+    "look-up: found",
+    "look-up: absent",
+    "wait: paid",
+    "wait: declined",
+    "wait: timed out or was closed",
+    "wait: its look-up failed",
+    "wait: its look-up found what no webhook told",
+    "signal: in time",
+    "signal: late",
+    "signal: doubled",
+    "cancel: cancelled",
+    "cancel: undoing",
+    "cancel: too late",
+    "payment: decides to undo",
+    "payment: undoes after a failure",
+    "payment: listed for a person",
+    "deploy: renamed an undo",
+    "deploy: removed an undo",
+    "operator: resumed what was abandoned",
 ];

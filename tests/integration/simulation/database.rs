@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 use tokio::{runtime::Handle, sync::oneshot::Sender};
 use tower_idempotency::{
     MemoryStore, Store,
-    store::{Entry, Page, RecordId, StoreError, Version, Write, Written},
+    store::{DuePage, Entry, Page, Query, RecordId, StoreError, Version, Write, Written},
 };
 
 use super::{
@@ -41,6 +41,7 @@ struct OpenClaim {
 pub(super) enum Call {
     Read(RecordId, Sender<Option<Entry>>),
     ListUnsettled(Sender<Page>),
+    ListDue(Query, Sender<DuePage>),
     Put(Put, Sender<Written>),
     /// The answer is whether it committed.
     Commit(Commit, Sender<bool>),
@@ -114,6 +115,11 @@ impl Database {
                 let entries = if is_hidden { Vec::new() } else { self.unsettled() };
                 _ = reply.send(Page::new(entries, None));
             }
+            Call::ListDue(query, reply) => {
+                let due = at_once(self.records.due(&query)).expect("it keeps due times");
+                let ids = self.ids.iter().filter(|id| due.ids().contains(id));
+                _ = reply.send(DuePage::new(ids.cloned().collect(), None));
+            }
             Call::Put(put, reply) => _ = reply.send(self.put(put, history)),
             Call::Commit(commit, reply) => _ = reply.send(self.commit(commit, history)),
             Call::Rollback(number) => {
@@ -169,6 +175,11 @@ impl Database {
             self.authors.push((write.version(), owner));
         }
         let found = self.read(&id);
+        // Recovery's rewrite of a record leaves it its author's.
+        if let (Role::Other, true) = (role, write.is_unsettled()) {
+            let author = self.authors.iter().find(|author| Some(author.0) == expected);
+            self.authors.extend(author.map(|author| (write.version(), author.1)));
+        }
         let ignores_version =
             self.breach == Some(Breach::StoreIgnoresVersions) && expected.is_some();
         let matches = ignores_version || found.as_ref().map(Entry::version) == expected;
@@ -184,6 +195,13 @@ impl Database {
             return Written::Applied;
         }
         if self.breach == Some(Breach::StoreLosesRenewals) && matches!(role, Role::Renewal { .. }) {
+            return Written::Applied;
+        }
+        // The slot of a signal belongs to no key.
+        if id.attachment().is_some() {
+            if self.breach != Some(Breach::StoreLosesSignals) {
+                self.apply(&id, &write);
+            }
             return Written::Applied;
         }
         let (key, is_first) =
@@ -232,12 +250,10 @@ impl Database {
         Some(self.claims.remove(index))
     }
 
-    /// Writes over whatever is there.
+    /// Writes a key's record over whatever is there.
     fn write(&mut self, id: RecordId, mut write: Write, history: &mut History) {
-        if !self.ids.contains(&id) {
-            self.ids.push(id.clone());
-        }
-        let receipt = Receipt::within(write.bytes());
+        // A journal holds the response that its undo is to end with.
+        let receipt = Receipt::within(write.bytes()).filter(|_| !write.is_unsettled());
         match self.breach {
             Some(Breach::StoreLosesResponses) if receipt.is_some_and(|it| it.0 % 2 == 0) => return,
             Some(Breach::StoreDropsTombstones)
@@ -247,12 +263,19 @@ impl Database {
             }
             _ => {}
         }
-        let written = at_once(match self.read(&id) {
-            None => self.records.insert(self.place_of(&id), &write),
-            Some(entry) => self.records.replace(self.place_of(&id), entry.version(), &write),
+        self.apply(&id, &write);
+        history.push((self.now, Event::Stored(key_of(id.scope(), id.key()), receipt)));
+    }
+
+    fn apply(&mut self, id: &RecordId, write: &Write) {
+        if !self.ids.contains(id) {
+            self.ids.push(id.clone());
+        }
+        let written = at_once(match self.read(id) {
+            None => self.records.insert(self.place_of(id), write),
+            Some(entry) => self.records.replace(self.place_of(id), entry.version(), write),
         });
         assert!(matches!(written, Written::Applied));
-        history.push((self.now, Event::Stored(key_of(id.scope(), id.key()), receipt)));
     }
 }
 

@@ -5,6 +5,7 @@
 use tower_idempotency::Code;
 
 use super::{
+    payments::PaymentEvent,
     plan::{Key, Time},
     steps::{Finding, Step, StepEvent},
 };
@@ -42,6 +43,8 @@ impl Receipt {
 pub(super) enum Answer {
     Fresh(Receipt),
     Replayed(Receipt),
+    /// A 202, which says that the operation will end without its client.
+    Accepted,
     /// The handler's own refusal or failure.
     Failed,
     Rejected(Code),
@@ -55,6 +58,10 @@ pub(super) enum Answer {
 pub(super) enum Event {
     Sent(Request),
     Answered(Request, Answer),
+    /// A resumable handler, which runs for this owner, is about to refuse with a bare status.
+    Refusing(Request, usize),
+    /// The answer that the client is about to read is a 4xx from this request's own handler.
+    Refused(Request),
     /// The handler began, under a lease or in the transaction of this number.
     Started(Request, Option<u32>),
     /// The provider took the money.
@@ -63,13 +70,14 @@ pub(super) enum Event {
     Wrote(Request),
     /// The database ended this transaction without committing it.
     RolledBack(u32),
-    /// The handler said that its attempt had no effect.
+    /// The handler said that its attempt had no effect, or refused before it waited for anything.
     Disowned(Request),
     /// A reconciler or an operator said that the key's latest attempt had no effect.
     Cleared(Key),
     /// A handler, a reconciler or an operator made a response for this request's attempt.
     Issued(Request, Receipt),
-    /// The response that this request's handler is about to issue turns the request down.
+    /// The response that this request's handler is about to issue turns the request down, by its status
+    /// alone.
     Declined(Request),
     /// The store applied a write, with or without a response in it.
     Stored(Key, Option<Receipt>),
@@ -109,6 +117,7 @@ pub(super) enum Event {
     },
     Step(Request, Step, StepEvent),
     Found(Key, Step, Finding),
+    Payment(Key, PaymentEvent),
     /// Every node has drained, the store is back, and no attempt can go on with this key.
     NeedsOperator(Key),
     /// The finishers have nothing more to do for this key.
@@ -132,6 +141,7 @@ impl Event {
             Self::Wrote(_) => "effects: rows",
             Self::Answered(_, Answer::Fresh(_)) => "answer: fresh",
             Self::Answered(_, Answer::Replayed(_)) => "answer: replayed",
+            Self::Answered(_, Answer::Accepted) => "answer: accepted",
             Self::Answered(_, Answer::Failed) => "answer: the handler's failure",
             Self::Answered(_, Answer::Rejected(code)) => code.as_str(),
             Self::Answered(_, Answer::RolledBack) => "answer: rolled back",
@@ -144,6 +154,7 @@ impl Event {
             Self::Step(.., StepEvent::Unstorable) => "step: its value cannot be stored",
             Self::Found(.., Finding::AbsentAtLookUp) => "look-up: absent",
             Self::LeftByFinishers(_) => "keys left to finishers",
+            Self::Payment(_, event) => event.label()?,
             Self::Saw(_, label) => label,
             _ => return None,
         })

@@ -4,6 +4,7 @@ use tower_idempotency::Code;
 
 use super::{
     history::{Answer, Event, Receipt, Request},
+    payments,
     plan::{Key, MS, Nesting, Plan, STORE_TIMEOUT, TOMBSTONE_LIFE, Time, inner_key},
     steps,
 };
@@ -50,6 +51,20 @@ pub(super) enum Invariant {
     /// No response is stored while a once step is in doubt, or by a handler that does not know that
     /// its transaction committed. No effect comes after it.
     NoEffectIsOverlooked,
+    /// No response is stored by a handler that has not reached every step with an effect. A repeatable
+    /// step has one as soon as it begins.
+    NoStepIsSkipped,
+    /// Once there is an effect, a step's error that is only passed on does not end the operation.
+    ErrorIsNoDecision,
+    /// A step and the one that its handler falls back to do not both have an effect.
+    OneProvider,
+    /// A race has the same winner in every attempt, once anything is built on it.
+    SameWinner,
+    /// When a client gets its handler's 4xx, the operation goes no further until someone asks anew. If
+    /// that answer is not a stored one, the operation has had no effect either.
+    NothingRefusedIsDone,
+    /// A refusal after nothing but reads ends its claim.
+    HarmlessRefusalStands,
     /// A step gives only a value that one of its runs made, with that run's effect.
     ValueIsReal,
     /// A step's value does not change once a later step or a stored response is built on it.
@@ -61,20 +76,43 @@ pub(super) enum Invariant {
     /// Finishers bring every request that has begun a step to its response, without its client.
     BegunIsFinished,
     /// Only these leave an operation to an operator: an interrupted once step without a look-up, a
-    /// value that cannot be stored, and a response that ignores a once step.
+    /// value that cannot be stored, and a response that ignores a once step. For a payment: a decision to
+    /// undo after the shipment, and an undo that a deploy has removed.
     OperatorOnlyByDesign,
+    /// A payment ends in one way: with every effect, or with each that happened undone.
+    WholeOrUndone,
+    /// An undo takes back only what has happened, the last first, and then nothing goes forward.
+    UndoneInReverse,
+    /// Nothing of a payment runs or arrives once its response is stored, or anyone is told `cancelled`.
+    NothingRunsAfterTheEnd,
+    /// A cancel that is taken in time keeps the shipment from running, and one that is too late is.
+    CancelIsTrue,
+    /// A wait gives every attempt the same result, and no verdict but the bank's.
+    OneWaitResult,
+    /// A wait gives nothing only once its time is up or an undo is asked for, and only if neither its
+    /// look-up nor a signal could have told it the verdict by then.
+    NoFalseTimeout,
+    /// A verdict's sender is told that it was late exactly if the wait ends without it.
+    NoSignalIsLost,
+    /// An operation that was answered 202 ends without its client.
+    AcceptedEnds,
 }
 
 /// The invariants that `history` breaks, each with the index of the event that does so.
 pub(super) fn check(plan: &Plan, history: &[(Time, Event)]) -> Vec<(Invariant, usize)> {
     let mut past = Past {
         retention: plan.retention.map(|time| time * MS),
-        has_leases: plan.transactions < 100 || plan.nesting == Some(Nesting::OwnKey),
+        has_leases: plan.transactions < 100
+            || plan.ignores_mode
+            || plan.nesting == Some(Nesting::OwnKey),
         refund: plan.refund,
-        is_resumable: plan.program.is_some(),
+        is_resumable: plan.is_resumable(),
+        has_steps: plan.has_steps(),
         ..Past::default()
     };
-    let (mut broken, mut steps) = (Vec::new(), plan.program.map(steps::Past::new));
+    let mut steps = plan.program.map(steps::Past::new);
+    let mut payments = plan.payments.map(payments::Past::new);
+    let mut broken = Vec::new();
     for (index, &(time, event)) in history.iter().enumerate() {
         let mut require = |invariant, holds: bool| {
             if !holds {
@@ -83,6 +121,7 @@ pub(super) fn check(plan: &Plan, history: &[(Time, Event)]) -> Vec<(Invariant, u
         };
         past.add(time, event, &mut require);
         steps.iter_mut().for_each(|steps| steps.add(event, &mut require));
+        payments.iter_mut().for_each(|payments| payments.add(time, event, &mut require));
     }
     if !past.is_settled {
         broken.push((Invariant::EveryKeySettles, history.len().saturating_sub(1)));
@@ -96,6 +135,7 @@ struct Past {
     has_leases: bool,
     refund: Option<Key>,
     is_resumable: bool,
+    has_steps: bool,
     /// The owners who can answer for their claims, each with its node.
     living: Vec<(usize, usize)>,
     /// The owners who cannot know their effect.
@@ -132,7 +172,7 @@ impl Past {
                 let is_safe = |earlier: &Attempt| earlier.is_cleared && !earlier.has_effect;
                 require(
                     NoBlindRerun,
-                    self.is_resumable || is_cleared || self.rivals(request, now).all(is_safe),
+                    self.has_steps || is_cleared || self.rivals(request, now).all(is_safe),
                 );
                 require(RejectedNeverRuns, !self.told_not_run.contains(&request));
                 self.attempts.push(Attempt {
@@ -194,7 +234,10 @@ impl Past {
             Event::Answered(_, Answer::Rejected(Code::ReconcileRequired)) => {
                 require(TransactionsLeaveNoDoubt, self.has_leases);
             }
-            Event::Answered(_, Answer::Rejected(Code::Interrupted)) if self.is_resumable => {}
+            Event::Answered(
+                _,
+                Answer::Rejected(Code::Interrupted | Code::Waiting | Code::Cancelled),
+            ) if self.is_resumable => {}
             Event::Answered(request, Answer::Rejected(code)) => {
                 let differs = |r: &Request| r.key == request.key && r.amount != request.amount;
                 require(NoFalseConflict, code != Code::KeyReused || self.sent.iter().any(differs));
@@ -211,7 +254,7 @@ impl Past {
             }
             Event::Asked(key) => require(
                 ReconcilerKeepsToItsRoutes,
-                !self.is_resumable && self.refund != Some(inner_key(key)),
+                !self.has_steps && self.refund != Some(inner_key(key)),
             ),
             Event::Claimed { owner, delay, is_straggler, .. } => {
                 // Its owner may have had an answer, and then has no reason to look again.
@@ -227,9 +270,12 @@ impl Past {
             Event::Released { owner } => self.released.push(owner),
             Event::Settled => self.is_settled = true,
             Event::Panicked => require(NoPanic, false),
-            Event::Answered(_, Answer::InDoubt) | Event::Saw(..) => {}
+            Event::Answered(_, Answer::InDoubt | Answer::Accepted) | Event::Saw(..) => {}
             Event::Step(..)
+            | Event::Refusing(..)
+            | Event::Refused(_)
             | Event::Found(..)
+            | Event::Payment(..)
             | Event::NeedsOperator(_)
             | Event::LeftByFinishers(_) => {}
         }

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use tower_idempotency::{
     Store, async_trait,
     store::{
-        Entry, OpenTransaction, Page, Query, RecordId, StoreError, TransactionClaim,
+        DuePage, Entry, OpenTransaction, Page, Query, RecordId, StoreError, TransactionClaim,
         TransactionalStore, Version, Write, Written,
     },
 };
@@ -135,7 +135,10 @@ impl Link {
         expected: Option<Version>,
         write: &Write,
     ) -> Result<Written, StoreError> {
-        let role = self.node.world().role_of(tokio::task::id(), write);
+        let role = match id.attachment() {
+            Some(_) => Role::Other,
+            None => self.node.world().role_of(tokio::task::id(), write),
+        };
         let sent_at = self.node.now();
         let put = || Put { id: id.clone(), expected, write: write.clone(), role, sent_at };
         let mut unanswered = Unanswered(&self.node, Receipt::within(write.bytes()));
@@ -198,6 +201,13 @@ impl Store for Link {
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
         assert!(query.unsettled_only(), "only sweeps and finishers list");
         self.call(Call::ListUnsettled).await
+    }
+
+    async fn due(&self, query: &Query) -> Result<Option<DuePage>, StoreError> {
+        if !self.node.plan.payments.is_some_and(|terms| terms.has_due_times) {
+            return Ok(None);
+        }
+        self.call(|reply| Call::ListDue(query.clone(), reply)).await.map(Some)
     }
 
     async fn purge(&self) -> Result<u64, StoreError> {

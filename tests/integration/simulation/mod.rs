@@ -4,7 +4,7 @@
 //! calls, nodes, handlers, clients and reconcilers. Then the faults end, and the run's history is
 //! checked against the [invariants](invariants::Invariant).
 //!
-//! `cargo test` runs 1,000 seeds each with leases, with transactions and with steps. This runs a
+//! `cargo test` runs 1,000 seeds each with leases, transactions, steps and payments. This runs a
 //! million of each, on all cores, and prints what they reached:
 //!
 //! ```sh
@@ -12,7 +12,7 @@
 //! ```
 //!
 //! `SIMULATION_START` is the first seed, and `SIMULATION_THREADS` the number of threads for each of the
-//! three tests. A failure prints its history and the command that replays it.
+//! four tests. A failure prints its history and the command that replays it.
 
 mod application;
 mod breaches;
@@ -25,6 +25,7 @@ mod history;
 mod invariants;
 mod link;
 mod node;
+mod payments;
 mod plan;
 mod regressions;
 mod settlers;
@@ -65,8 +66,13 @@ fn every_seed_with_steps_keeps_the_invariants() {
 }
 
 #[test]
+fn every_seed_with_payments_keeps_the_invariants() {
+    assert_kept(Family::Payments);
+}
+
+#[test]
 fn a_seed_always_gives_the_same_history() {
-    for family in [Family::Leases, Family::Transactions, Family::Steps] {
+    for family in [Family::Leases, Family::Transactions, Family::Steps, Family::Payments] {
         let history = |seed| run(family, seed, None).1;
         for seed in 0..75 {
             assert_eq!(history(seed), history(seed), "{family:?}, seed {seed}");

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::steps::Program;
+use super::{payments::Terms, steps::Program};
 
 /// Microseconds since the run began, by the store's clock.
 pub(super) type Time = u64;
@@ -61,6 +61,8 @@ pub(super) enum Family {
     /// Some requests or all are served in transactional mode.
     Transactions,
     Steps,
+    /// Steps that wait, and that are undone.
+    Payments,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,12 +75,16 @@ pub(super) struct Plan {
     pub(super) transactions: u32,
     /// The steps of the handler, if it is resumable.
     pub(super) program: Option<Program>,
+    pub(super) payments: Option<Terms>,
     pub(super) nesting: Option<Nesting>,
     /// The key, if any, of a refund. The reconciler knows only of charges.
     pub(super) refund: Option<Key>,
     pub(super) settler: Settler,
-    /// Whether a charge can be found only through its attempt's note, and not its derived key.
-    pub(super) finds_by_note: bool,
+    pub(super) reference: Reference,
+    /// Whether the layer is resumable or transactional, and the handler is a plain one all the same.
+    pub(super) ignores_mode: bool,
+    /// Whether clients stop sending a key once it has been answered with a handler's 4xx.
+    pub(super) believes_refusals: bool,
     /// In milliseconds; `None` is for ever.
     pub(super) retention: Option<u64>,
     pub(super) reads_are_cheap: bool,
@@ -91,6 +97,15 @@ pub(super) struct Plan {
     pub(super) mishaps: u32,
     pub(super) outage: Option<Outage>,
     pub(super) breach: Option<Breach>,
+}
+
+/// How a plain handler's charge can be found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reference {
+    DerivedKey,
+    Note,
+    /// The client's own key, so that the handler asks nothing of its attempt.
+    Key,
 }
 
 /// What the inner of two layers around the handler does.
@@ -146,6 +161,7 @@ pub(super) enum Breach {
     StoreHidesUnsettled,
     StoreDeniesSending,
     StoreLosesRenewals,
+    StoreLosesSignals,
     CommitIgnoresVersions,
     CommitDropsRecord,
     CommitDropsWrites,
@@ -160,22 +176,27 @@ pub(super) enum Breach {
 
 impl Plan {
     pub(super) fn draw(rng: &mut Rng, family: Family, breach: Option<Breach>) -> Self {
+        use Reference::*;
+
         let keys = pick(rng, [1, 1, 2, 2, 3]);
         let nesting = [None, None, None, Some(Nesting::SameRecord), Some(Nesting::OwnKey)];
-        Self {
+        let is_plain = matches!(family, Family::Leases | Family::Transactions);
+        let mut plan = Self {
             nodes: pick(rng, [2, 2, 3]),
             keys,
             job: (rng.u8(..3) == 0).then(|| rng.usize(..keys)),
             transactions: if family == Family::Transactions { pick(rng, [40, 60, 100]) } else { 0 },
             program: (family == Family::Steps).then(|| Program::draw(rng)),
-            nesting: pick(rng, nesting)
-                .filter(|&it| family != Family::Steps || it == Nesting::SameRecord),
+            payments: (family == Family::Payments).then(|| Terms::draw(rng)),
+            nesting: pick(rng, nesting).filter(|&it| is_plain || it == Nesting::SameRecord),
             refund: (rng.u8(..4) == 0).then(|| rng.usize(..keys)),
             settler: pick(
                 rng,
                 [Settler::Sweeps, Settler::Retries, Settler::Retries, Settler::Operator],
             ),
-            finds_by_note: rng.u8(..4) == 0,
+            reference: pick(rng, [DerivedKey, DerivedKey, Note, Key]),
+            ignores_mode: is_plain && rng.u8(..6) == 0,
+            believes_refusals: rng.u8(..3) == 0,
             retention: pick(rng, [None, None, None, Some(TOMBSTONE_LIFE + 10)]),
             reads_are_cheap: rng.u8(..3) == 0,
             waits: rng.u8(..3) == 0,
@@ -184,7 +205,25 @@ impl Plan {
             mishaps: pick(rng, [0, 3, 8, 15]),
             outage: (rng.u8(..4) == 0).then(|| Outage::draw(rng)),
             breach,
+        };
+        // Such a claim is still in a transaction, so it does not survive a crash, and takes no note.
+        if plan.ignores_mode && plan.transactions > 0 {
+            (plan.store_faults, plan.mishaps, plan.outage) = (0, 0, None);
+            plan.reference = pick(rng, [DerivedKey, Key]);
         }
+        // A key that is used again would find the charge or the signal of its earlier operation.
+        if plan.reference == Key || family == Family::Payments {
+            plan.retention = None;
+        }
+        plan
+    }
+
+    pub(super) fn has_steps(&self) -> bool {
+        self.program.is_some() || self.payments.is_some()
+    }
+
+    pub(super) fn is_resumable(&self) -> bool {
+        self.has_steps() || self.ignores_mode && self.transactions == 0
     }
 
     pub(super) fn is_refund(&self, key: Key) -> bool {

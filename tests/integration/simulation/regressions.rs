@@ -68,7 +68,7 @@ async fn run(engine: &Engine, effect: Effect) -> Result<Completed<()>, JobError<
         attempt.mark(effect);
         if effect == Effect::Committed { Ok(()) } else { Err(()) }
     };
-    engine.run(Job::bytes("acme", "k", "pay"), work).await
+    engine.run(Job::bytes("acme", "k", "pay").name("pay"), work).await
 }
 
 fn id() -> RecordId {

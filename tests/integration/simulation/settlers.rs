@@ -11,7 +11,7 @@ use tower_idempotency::{
 use super::{
     history::{Event, Receipt},
     node::{Node, pass},
-    plan::{Breach, Key, QUIET_PERIOD, key_of, ms, name_of},
+    plan::{Breach, Key, QUIET_PERIOD, Reference, key_of, ms, name_of},
     steps,
 };
 
@@ -82,9 +82,10 @@ fn is_quiet(record: &Record) -> bool {
 
 /// Searches the provider's charges or its refunds.
 async fn look_up(node: &Node, record: &Record, kind: &str) -> Resolution {
-    let reference = match node.plan.finds_by_note {
-        true => record.note().filter(|note| note.starts_with(kind)).map(str::to_owned),
-        false => Some(record.derived_key(kind)),
+    let reference = match node.plan.reference {
+        Reference::DerivedKey => Some(record.derived_key(kind)),
+        Reference::Note => record.note().filter(|note| note.starts_with(kind)).map(str::to_owned),
+        Reference::Key => Some(format!("{kind} {}", key_of(record.scope(), record.key()))),
     };
     let charged = node.observe(|world| {
         let mut charges = world.charges.iter();

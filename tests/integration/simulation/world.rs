@@ -9,7 +9,7 @@ use tower_idempotency::store::Write;
 use super::{
     database::{Call, Database, Role},
     history::{Event, History, Request},
-    plan::{Plan, Time},
+    plan::{Key, Plan, Time},
     steps::{self, StepEvent},
 };
 
@@ -20,6 +20,10 @@ pub(super) struct World {
     /// What the provider has taken so far.
     pub(super) charges: Vec<Charge>,
     pub(super) calls: Vec<steps::Call>,
+    /// The keys for which a client has got a handler's 4xx.
+    pub(super) refused: Vec<Key>,
+    /// The keys whose verdicts have been acknowledged to the bank's webhook.
+    pub(super) signalled: Vec<Key>,
     /// How many nodes have no more clients and no more operations.
     pub(super) drained: usize,
     pub(super) database: Database,
@@ -50,6 +54,8 @@ impl World {
             history: Vec::with_capacity(256),
             charges: Vec::new(),
             calls: Vec::new(),
+            refused: Vec::new(),
+            signalled: Vec::new(),
             drained: 0,
             database: Database::new(clock, plan.breach),
             now: 0,

@@ -46,13 +46,13 @@ async fn a_declared_change_or_an_appended_step_goes_on_and_repeats_nothing() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_step_that_was_dropped_while_it_waited_runs_in_a_later_attempt() {
+async fn a_step_that_was_dropped_while_it_waited_lets_no_other_start() {
     let (layer, calls) = (resumable(), Calls::default());
     let app = app(&layer, &calls, async |run, steps, calls| {
         match run {
             1 => {}
             2 => assert!(tokio::time::timeout(millis(1), once(&steps, &calls, "x")).await.is_err()),
-            _ => _ = once(&steps, &calls, "x").await?,
+            _ => _ = once(steps.inserted("x"), &calls, "x").await?,
         }
         once(&steps, &calls, "a").await?;
         fail_if(run == 1)?;
@@ -60,30 +60,7 @@ async fn a_step_that_was_dropped_while_it_waited_runs_in_a_later_attempt() {
         fail_if(run == 2)
     });
     app.send(keyed("k")).await;
-    app.send(keyed("k")).await;
-    assert_eq!(calls.names(), "a b");
-    assert_eq!((app.gist(keyed("k")).await.as_str(), calls.names().as_str()), ("200 ran", "a b x"));
-}
-
-#[tokio::test]
-async fn a_value_that_no_longer_decodes_stops_the_attempt_and_is_not_shown() {
-    let (logs, layer, calls) = (Logs::capture(), resumable(), Calls::default());
-    let before = app(&layer, &calls, async |run, steps, _| {
-        steps
-            .repeatable("card", async |_| Outcome::Ok("4242".to_owned()))
-            .await
-            .and(fail_if(run == 1))
-    });
-    let after =
-        app(&layer, &calls, async |_, steps, calls| once(&steps, &calls, "card").await.map(drop));
-    before.send(keyed("k")).await;
-    let answer = after.send(keyed("k")).await;
-    assert_names(&answer, "500 INTERRUPTED", "card", "does not decode as `usize`");
-    assert!(
-        !answer.message().contains("4242")
-            && logs.lines_with(&["\\\"4242"]).is_empty()
-            && logs.lines_with(&["\"4242"]).is_empty()
-    );
-    // Rolling the deploy back finishes the operation.
-    assert_eq!((before.gist(keyed("k")).await.as_str(), calls.names().as_str()), ("200 ran", ""));
+    assert_names(&app.send(keyed("k")).await, "500 INTERRUPTED", "b", "failed or been dropped");
+    assert_eq!(calls.names(), "a");
+    assert_eq!((app.gist(keyed("k")).await.as_str(), calls.names().as_str()), ("200 ran", "a x b"));
 }

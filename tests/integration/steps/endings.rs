@@ -30,7 +30,8 @@ async fn only_a_response_that_is_stored_ends_an_operation_that_has_begun() {
                 }
                 StatusCode::from_u16(status).unwrap()
             });
-            let gist = if status > 1 { format!("{status} ran") } else { "500 INTERRUPTED".into() };
+            let is_own = status > 1 && (status, has_step) != (422, true);
+            let gist = if is_own { format!("{status} ran") } else { "500 INTERRUPTED".into() };
             assert_eq!(
                 (app.gist(keyed("k")).await, state(&layer).await),
                 (gist, expected),
@@ -67,7 +68,8 @@ async fn no_answer_stands_while_a_once_step_is_in_doubt() {
 async fn a_crash_binds_the_key_even_if_no_step_was_recorded() {
     let store = MemoryStore::new();
     let link = Faulty::new(store.clone());
-    let (crashing, gate) = App::gated(&layer(link.clone()).resumable());
+    let (crashing, gate) =
+        App::gated(&layer(link.clone()).resumable().takes_steps("POST /v1/charges"));
     let _dead = tokio::spawn(crashing.send(keyed("k")));
     gate.reached_by(1).await;
     link.always(Fault::Hang);
@@ -77,7 +79,7 @@ async fn a_crash_binds_the_key_even_if_no_step_was_recorded() {
     let refusing = App::with(&layer, async |_, _| StatusCode::BAD_REQUEST);
     assert_eq!(
         (refusing.gist(keyed("k")).await.as_str(), state(&layer).await),
-        ("400 ran", Some(State::Interrupted))
+        ("400 ran", Some(State::Failed))
     );
     assert_eq!(refusing.gist(keyed("k").carrying("other")).await, "409 KEY_REUSED");
 }
@@ -119,7 +121,8 @@ async fn only_a_resumable_claim_is_resumed_and_only_by_a_resumable_route() {
     let frees_all = tower_idempotency::reconciler_fn(async |_: Record| {
         std::io::Result::Ok(Resolution::NotApplied)
     });
-    let reconciled = App::new(&plain.reconciler("r", secs(0), frees_all.adopt_older_records()));
+    let reconciled =
+        App::new(&plain.reconciler("r", secs(0), frees_all.everything().adopt_older_records()));
     assert_eq!(
         (reconciled.gist(keyed("k")).await.as_str(), reconciled.runs()),
         ("500 RECONCILE_REQUIRED", 0)

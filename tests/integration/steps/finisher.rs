@@ -42,8 +42,7 @@ async fn stored(layer: &IdempotencyLayer<MemoryStore>) -> String {
 
 #[tokio::test(start_paused = true)]
 async fn the_finisher_sends_the_same_request_as_the_same_caller_without_credentials() {
-    let layer =
-        by_account(keep_account().header("accept-language")).fingerprint_header("authorization");
+    let layer = by_account(keep_account()).fingerprint_header("authorization");
     let handler = async |request: Request| {
         let (head, body) = request.into_parts();
         let attempt = head.extensions.get::<Attempt>().unwrap();
@@ -67,7 +66,7 @@ async fn the_finisher_sends_the_same_request_as_the_same_caller_without_credenti
     assert!(retry.is_replay());
     assert_eq!(
         retry.body,
-        r#"/v1/orders?gift=1 ["accept-language", "content-type", "idempotency-key"] b"tea""#
+        r#"/v1/orders?gift=1 ["accept-language", "content-type", "idempotency-key", "x-tenant-id"] b"tea""#
     );
     assert_eq!(layer.engine().operator().record("acme", "k").await.unwrap().unwrap().attempts(), 3);
     assert!(!stored(&layer).await.contains("accept-language:de"));
@@ -94,9 +93,8 @@ async fn it_backs_off_and_then_leaves_the_operation_to_an_operator_or_the_client
 async fn a_request_that_comes_back_as_someone_else_or_to_no_route_runs_nothing_and_is_given_up() {
     let as_another = KeepRequests::new()
         .caller(|_| Some(()), |(), request| _ = request.extensions.insert(Account("eve".into())));
-    for (keep, has_route) in
-        [(as_another, true), (KeepRequests::new(), true), (keep_account(), false)]
-    {
+    let as_nobody = KeepRequests::new().caller(|_| Some(()), |(), _| {});
+    for (keep, has_route) in [(as_another, true), (as_nobody, true), (keep_account(), false)] {
         let (logs, layer) = (Logs::capture(), by_account(keep.max_tries(2)));
         let app = failing(&layer, &Calls::default(), 1);
         app.send(authenticated()).await;

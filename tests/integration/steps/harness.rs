@@ -1,5 +1,8 @@
 //! The `testing` feature passes sound handlers, and says where unsound ones go wrong.
 
+#[cfg(feature = "axum")]
+mod events;
+
 use std::{collections::HashSet, panic::AssertUnwindSafe};
 
 use futures_util::FutureExt;
@@ -61,9 +64,9 @@ on_every_store! {
             histories.push(calls.names());
         })
         .await;
-        assert_eq!(points, 8, "before and after the claim, two saves and the result");
-        assert_eq!(histories[3], "reserve reserve charge receipt");
-        assert_eq!(histories[7], "reserve charge receipt receipt");
+        assert_eq!(points, 10, "before and after the claim, three saves and the result");
+        assert_eq!(histories[5], "reserve reserve charge receipt");
+        assert_eq!(histories[9], "reserve charge receipt receipt");
     }
 }
 
@@ -75,7 +78,8 @@ async fn an_effect_outside_a_step_is_caught() {
     });
     assert_eq!(
         fault.await,
-        "the test failed after a crash at point 3, just before the write that stores the result:\n2 charges"
+        "the test failed after a crash at point 3, just before the write that records the step \
+         \"receipt\" as begun:\n2 charges"
     );
 }
 
@@ -147,7 +151,7 @@ async fn sealed_records_hide_nothing_from_it_but_the_names_of_steps() {
         })
     };
     assert!(panic_of(check(StatusCode::OK)).await.contains("that settles a sealed record"));
-    assert!(panic_of(check(StatusCode::BAD_REQUEST)).await.contains("left the key"));
+    assert!(panic_of(check(StatusCode::BAD_REQUEST)).await.contains("INTERRUPTED"));
 }
 
 #[tokio::test]
@@ -177,7 +181,7 @@ async fn a_job_is_retried_and_its_test_may_play_the_operator() {
             }
             let calls = calls.clone();
             let work = async move |attempt: Attempt| once(&attempt.steps(), &calls, "charge").await;
-            engine.run(Job::bytes("acme", "k", ""), work).await
+            engine.run(Job::bytes("acme", "k", "").name("pay"), work).await
         })
         .await;
         assert_eq!(calls.names(), "charge");

@@ -151,7 +151,11 @@ async fn branches_that_run_side_by_side_resume_in_any_order() {
     let app = app(&resumable(), &calls, async |run, steps, calls| {
         // The first attempt gets further on the right, and the second is quicker on the left.
         let left = async {
-            steps.repeatable("l1", async |_| fail_if(run == 1)).await?;
+            let slow_failure = async |_: &str| {
+                sleep(millis(if run == 1 { 400 } else { 0 })).await;
+                fail_if(run == 1)
+            };
+            steps.repeatable("l1", slow_failure).await?;
             once(&steps, &calls, "l2").await
         };
         let right = async {
@@ -279,7 +283,7 @@ async fn a_job_is_redelivered_until_its_steps_end_or_one_needs_a_person() {
             steps.once("pay", async |k| calls.make(key, k).and(fail_if(key == "stuck"))).await?;
             fail_if(attempt.number() == 1)
         };
-        engine.run(Job::bytes("acme", key, ""), work).await
+        engine.run(Job::bytes("acme", key, "").name("pay"), work).await
     };
     assert_eq!(deliver("fine").await.unwrap_err().disposition(), Disposition::Redeliver);
     assert!(!deliver("fine").await.unwrap().is_replay());

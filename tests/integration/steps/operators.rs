@@ -116,7 +116,9 @@ async fn the_routes_show_steps_without_values_and_settle_them() {
     let charge = &shown["steps"][1];
     assert_eq!((&charge["name"], &charge["state"]), (&json!("charge"), &json!("unconfirmed")));
     assert_eq!(calls.find(charge["key"].as_str().unwrap()), Ok(Some(2)));
-    assert_eq!(shown["steps"][0].as_object().unwrap().len(), 5);
+    let mut fields: Vec<_> = shown["steps"][0].as_object().unwrap().keys().collect();
+    fields.sort();
+    assert_eq!(fields, ["finished_at", "key", "name", "started_at", "state", "topic", "undo"]);
 
     let not_applied = r#"{"effect":"not_applied"}"#;
     for query in [

@@ -2,7 +2,9 @@
 
 use tower_idempotency::{
     MemoryStore, Store, async_trait,
-    store::{Entry, Page, Query, RecordId, StoreError, Version, Write, Written, conformance},
+    store::{
+        DuePage, Entry, Page, Query, RecordId, StoreError, Version, Write, Written, conformance,
+    },
 };
 
 #[tokio::test(flavor = "multi_thread")]
@@ -41,7 +43,8 @@ async fn the_redis_store_conforms_in_both_protocols() {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_redis_store_conforms_on_a_cluster() {
     let cluster = crate::servers::RedisCluster::start(&[]).await;
-    conformance::check(tower_idempotency::RedisStore::new(cluster.connection().await).await).await;
+    let store = tower_idempotency::RedisStore::new(cluster.connection().await).await.unwrap();
+    conformance::check(store).await;
 }
 
 #[tokio::test(start_paused = true)]
@@ -72,8 +75,28 @@ async fn an_ignored_expiry_is_caught() {
     conformance::check(Broken(MemoryStore::new(), Fault::IgnoresExpiry)).await;
 }
 
+#[tokio::test(start_paused = true)]
+#[should_panic(expected = "an entry is due once the time of its last write has come")]
+async fn an_ignored_due_time_is_caught() {
+    conformance::check(Broken(MemoryStore::new(), Fault::IgnoresDueTimes)).await;
+}
+
+#[tokio::test(start_paused = true)]
+#[should_panic(expected = "a group has the entries whose last write put them there")]
+async fn a_lost_group_is_caught() {
+    conformance::check(Broken(MemoryStore::new(), Fault::LosesGroups)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_store_without_due_times_or_groups_conforms() {
+    conformance::check(Broken(MemoryStore::new(), Fault::None)).await;
+}
+
 #[derive(PartialEq)]
 enum Fault {
+    None,
+    IgnoresDueTimes,
+    LosesGroups,
     ChecksThenWrites,
     IgnoresVersion,
     IgnoresExpiry,
@@ -89,8 +112,11 @@ impl Broken {
         }
     }
 
-    /// Long lives are left alone, so that it takes waiting to find this fault.
-    fn prolong(&self, write: &Write) -> Write {
+    /// Drops due times and groups. Long lives are left alone, so that it takes waiting to find that fault.
+    fn distort(&self, write: &Write) -> Write {
+        if write.is_unsettled() {
+            return Write::unsettled(write.bytes().clone(), write.version());
+        }
         let is_short = write.time_to_live().is_some_and(|time| time.as_secs() < 60);
         match self.1 == Fault::IgnoresExpiry && is_short {
             true => Write::settled(write.bytes().clone(), write.version(), None),
@@ -110,7 +136,7 @@ impl Store for Broken {
             tokio::task::yield_now().await;
             return self.overwrite(id, write).await;
         }
-        self.0.insert(id, &self.prolong(write)).await
+        self.0.insert(id, &self.distort(write)).await
     }
 
     async fn replace(
@@ -122,7 +148,7 @@ impl Store for Broken {
         if self.1 == Fault::IgnoresVersion && self.0.read(id).await?.is_some() {
             return self.overwrite(id, write).await;
         }
-        self.0.replace(id, expected, &self.prolong(write)).await
+        self.0.replace(id, expected, &self.distort(write)).await
     }
 
     async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {
@@ -130,7 +156,15 @@ impl Store for Broken {
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {
-        self.0.list(query).await
+        if query.group().is_none() || self.1 == Fault::LosesGroups {
+            return self.0.list(query).await;
+        }
+        // Every unsettled entry has been written to the default group.
+        self.0.list(&query.clone().with_group(Default::default())).await
+    }
+
+    async fn due(&self, query: &Query) -> Result<Option<DuePage>, StoreError> {
+        if self.1 == Fault::IgnoresDueTimes { self.0.due(query).await } else { Ok(None) }
     }
 
     async fn purge(&self) -> Result<u64, StoreError> {

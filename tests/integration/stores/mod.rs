@@ -7,9 +7,15 @@ mod postgres;
 #[cfg(feature = "postgres")]
 mod postgres_batches;
 #[cfg(feature = "postgres")]
+mod postgres_claims;
+#[cfg(feature = "postgres")]
 mod postgres_connections;
+#[cfg(feature = "postgres")]
+mod postgres_trouble;
 #[cfg(feature = "redis")]
 mod redis;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod sql_due;
 #[cfg(any(feature = "postgres", feature = "sqlite"))]
 mod sql_losses;
 #[cfg(feature = "sqlite")]

@@ -108,7 +108,7 @@ async fn table_names_and_ids_stay_text() {
             assert!(store.read(&id).await.unwrap().is_none());
         }
     }
-    assert_eq!(count(&store, "SELECT count(*) FROM pg_indexes WHERE tablename LIKE 'é%'").await, 3);
+    assert_eq!(count(&store, "SELECT count(*) FROM pg_indexes WHERE tablename LIKE 'é%'").await, 5);
 }
 
 #[tokio::test]

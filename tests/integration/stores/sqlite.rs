@@ -43,7 +43,8 @@ async fn a_row_in_the_documented_layout_is_read() {
 async fn an_unreadable_row_fails_alone() {
     let (store, pool) = open().await;
     let plant =
-        "INSERT INTO idempotency_records VALUES (?, 0, 1, -1, NULL, x''), (?, 0, 1, 0, NULL, x'')";
+        "INSERT INTO idempotency_records (id, version, unsettled, written_at, expires_at, record)
+        VALUES (?, 0, 1, -1, NULL, x''), (?, 0, 1, 0, NULL, x'')";
     let plant = sqlx::query(plant).bind(&b"\x1facme\x1fbad"[..]).bind(&b"\x1facme\x1fb\xff"[..]);
     plant.execute(&pool).await.unwrap();
     claim_and_settle(&store, &id("good")).await;
@@ -136,7 +137,8 @@ async fn a_file_that_is_no_database_is_refused_and_left_alone() {
 async fn expired_rows_are_purged_in_batches_and_in_the_background() {
     let (store, pool) = open().await;
     let plant = "WITH RECURSIVE s(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM s WHERE n < 2500)
-        INSERT INTO idempotency_records SELECT CAST(n AS BLOB), n, 0, 0, 1, x'' FROM s";
+        INSERT INTO idempotency_records (id, version, unsettled, written_at, expires_at, record)
+        SELECT CAST(n AS BLOB), n, 0, 0, 1, x'' FROM s";
     sqlx::raw_sql(plant).execute(&pool).await.unwrap();
     assert_eq!(store.purge().await.unwrap(), 2500);
     insert(&store, &id("k"), done(AT_ONCE)).await;

@@ -133,3 +133,32 @@ async fn a_database_in_memory_waits_for_its_only_connection() {
     drop(taken);
     waiting.await;
 }
+
+#[tokio::test]
+async fn a_small_write_does_not_wait_for_every_large_one() {
+    let store = sqlite_store().await;
+    let keys = ["a", "b", "c", "d", "e", "f", "small"];
+    let versions = join_all(keys.map(async |key| insert(&store, &id(key), claim()).await)).await;
+    let order = std::sync::Mutex::new(Vec::new());
+    join_all(keys.into_iter().zip(versions).map(async |(key, claimed)| {
+        let size = if key == "small" { 10 } else { 2 << 20 };
+        replace(&store, &id(key), claimed, Write::settled(vec![0; size].into(), version(), None))
+            .await;
+        order.lock().unwrap().push(key);
+    }))
+    .await;
+    let order = order.into_inner().unwrap();
+    assert!(order[..2].contains(&"small"), "{order:?}");
+}
+
+#[tokio::test]
+async fn a_record_that_can_never_be_written_is_refused() {
+    let store = sqlite_store().await;
+    let trigger = "CREATE TRIGGER refuse BEFORE INSERT ON idempotency_records \
+        WHEN length(new.record) = 100 BEGIN SELECT RAISE(ABORT, 'not this one'); END";
+    sqlx::raw_sql(trigger).execute(store.pool()).await.unwrap();
+    for size in [100, 1 << 30] {
+        let write = Write::settled(vec![0; size].into(), version(), None);
+        assert!(store.insert(&id("k"), &write).await.unwrap_err().is_refused());
+    }
+}

@@ -26,7 +26,7 @@ pub(super) fn longest_id() -> RecordId {
     RecordId::new(&namespace, &scope, &key).unwrap()
 }
 
-fn version() -> Version {
+pub(super) fn version() -> Version {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     Version::from_bits(NEXT.fetch_add(1, Ordering::Relaxed))
 }

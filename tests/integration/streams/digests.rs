@@ -1,10 +1,11 @@
 //! Uploads under `stream_uploads`, whose `Content-Digest` the layer verifies.
 
-use axum::extract::Request;
+use axum::{Extension, extract::Request};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::StatusCode;
 use sha2::{Digest, Sha512};
 use tokio::sync::watch;
+use tower_idempotency::Effect;
 
 use super::*;
 
@@ -24,7 +25,8 @@ pub(super) fn upload(body: Body) -> Request {
 /// What a handler has read, and the error that it met.
 type Read = watch::Sender<(String, Option<String>)>;
 
-/// An app that reads each body as far as it can, and answers `on_error` if that is not to its end.
+/// An app that reads each body as far as it can. If that is not to its end, it answers `on_error`, and
+/// states that a refusal was harmless.
 fn reading<S: Store>(layer: &IdempotencyLayer<S>, on_error: StatusCode) -> (App, Read) {
     let read = Read::default();
     let shared = read.clone();
@@ -37,11 +39,13 @@ fn reading<S: Store>(layer: &IdempotencyLayer<S>, on_error: StatusCode) -> (App,
                     Ok(chunk) => read.send_modify(|it| it.0 += str::from_utf8(&chunk).unwrap()),
                     Err(error) => {
                         read.send_modify(|it| it.1 = Some(error.to_string()));
-                        return on_error;
+                        let effect =
+                            on_error.is_client_error().then_some(Extension(Effect::Refused));
+                        return (on_error, effect, ());
                     }
                 }
             }
-            StatusCode::CREATED
+            (StatusCode::CREATED, None, ())
         }
     });
     (app, read)
@@ -107,7 +111,10 @@ async fn a_success_is_never_stored_or_shown_for_a_body_that_does_not_match() {
 #[tokio::test]
 async fn in_a_transaction_a_success_on_a_bad_body_is_rolled_back() {
     let store = crate::servers::postgres_store().await;
-    let app = App::new(&uploading(store).transactional());
+    let app = App::with(&uploading(store).transactional(), async |run, request: Request| {
+        request.extensions().get::<tower_idempotency::Attempt>().unwrap().transaction().unwrap();
+        created(run)
+    });
     for (body, gist) in [(CORRUPT, "400 BODY_UNREADABLE"), (FILE, "201 ran"), (FILE, "201 replay")]
     {
         assert_eq!(app.gist(upload(chunked(body))).await, gist);

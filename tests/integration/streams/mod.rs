@@ -1,6 +1,8 @@
 //! Responses and requests that pass as they come. gRPC's are in `grpc::streams`.
 
 #[cfg(feature = "axum")]
+mod checked_uploads;
+#[cfg(feature = "axum")]
 mod digests;
 #[cfg(feature = "axum")]
 mod eager_clients;

@@ -69,7 +69,7 @@ on_every_store! {
 #[tokio::test]
 async fn a_corrupted_upload_runs_again() {
     let (app, calls) = archive(&uploading(MemoryStore::new()).resumable());
-    assert_eq!(app.gist(upload(chunked(CORRUPT))).await, "400 ran");
+    assert_eq!(app.gist(upload(chunked(CORRUPT))).await, "500 INTERRUPTED");
     assert_eq!(app.send(upload(chunked(FILE))).await.body, FILE.concat());
     assert_eq!(*calls.lock().unwrap(), ["reserve", "store", "store"]);
 }

@@ -1,10 +1,9 @@
 //! What the behaviour tests share.
 
 // Which helpers are used depends on the features.
-#![allow(dead_code, unused_imports)]
+#![allow(dead_code, unused_imports, unused_macros)]
 
 mod app;
-mod example;
 mod faulty;
 mod http;
 mod logs;
@@ -12,11 +11,12 @@ mod streams;
 
 use std::{sync::Arc, time::Duration};
 
-use tower_idempotency::{IdempotencyLayer, Scope, Store};
+use tower_idempotency::{
+    IdempotencyLayer, Reconciler, Record, Resolution, Scope, Store, reconciler_fn,
+};
 
 pub(crate) use self::{
     app::{App, Gate, created},
-    example::Example,
     faulty::{Call, Fault, Faulty},
     http::{Answer, Client, Edit, chunked, grpc_call, keyed, post, send, serve},
     logs::Logs,
@@ -68,6 +68,15 @@ pub(crate) use on_every_store;
 /// A layer whose scope is the tenant header.
 pub(crate) fn layer<S: Store>(store: S) -> IdempotencyLayer<S> {
     IdempotencyLayer::new(store, Scope::header(TENANT))
+}
+
+/// A reconciler that answers for every route and job.
+pub(crate) fn for_everything<F, Fut>(reconcile: F) -> impl Reconciler
+where
+    F: FnOnce(Record) -> Fut + Clone + Send + Sync + 'static,
+    Fut: Future<Output = Result<Resolution, axum::BoxError>> + Send,
+{
+    reconciler_fn(reconcile).everything()
 }
 
 /// Asks until there is an answer.

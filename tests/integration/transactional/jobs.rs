@@ -21,7 +21,7 @@ async fn deliver(
         effect.inspect(|&effect| attempt.mark(effect));
         result
     };
-    engine.max_response_size(10).run(Job::bytes("acme", "k", "payload"), work).await
+    engine.max_response_size(10).run(Job::bytes("acme", "k", "payload").name("pay"), work).await
 }
 
 #[tokio::test]

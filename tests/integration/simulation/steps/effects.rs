@@ -19,9 +19,11 @@ use crate::simulation::{
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Failure {
+pub(in super::super) enum Failure {
     /// Nothing was sent.
     Refused,
+    /// A read has found that the request cannot be served.
+    NotFound,
     Other,
 }
 
@@ -34,29 +36,32 @@ pub(super) enum Output {
 
 /// One step in one attempt.
 #[derive(Clone, Copy)]
-pub(super) struct Visit<'a> {
-    pub(super) node: &'a Node,
-    pub(super) request: Request,
-    pub(super) step: Step,
-    pub(super) inputs: Inputs,
+pub(in super::super) struct Visit<'a> {
+    pub(in super::super) node: &'a Node,
+    pub(in super::super) request: Request,
+    pub(in super::super) step: Step,
+    pub(in super::super) inputs: Inputs,
 }
 
 impl Visit<'_> {
-    pub(super) async fn run(
+    pub(in super::super) async fn run(
         self,
         steps: &Steps,
         name: &'static str,
         kind: Kind,
     ) -> Result<(), Failure> {
+        self.log(StepEvent::Reached { node: self.node.index });
         let output = match kind {
-            Kind::Repeatable => steps.repeatable(name, async move |key| self.read(key).await).await,
+            Kind::Read => steps.read(name, async move || self.ask(None).await).await,
+            Kind::Repeatable => {
+                steps.repeatable(name, async move |key| self.ask(Some(key)).await).await
+            }
             Kind::Transaction => {
                 steps
                     .transaction(name, async move |tx: &mut Connection| self.insert(tx).await)
                     .await
             }
             Kind::Once { has_look_up } => {
-                self.log(StepEvent::Reached { node: self.node.index });
                 let trusts_refusals = self.node.pick([true, true, false]);
                 let once = steps.once(name, async move |key| self.call(key).await).no_effect_if(
                     move |&failure| {
@@ -76,13 +81,16 @@ impl Visit<'_> {
                 }
             }
         };
-        let Output::Value(value) = output? else { unreachable!("such a step does not return") };
+        let output = output.inspect_err(|_| self.log(StepEvent::Failed))?;
+        let Output::Value(value) = output else { unreachable!("such a step does not return") };
         self.log(StepEvent::Gave(value));
         Ok(())
     }
 
-    async fn read(self, key: &str) -> Result<Output, Failure> {
-        let value = self.begin(Some(key), "steps run: repeatable");
+    /// A call that is safe to make again: a read, or one with a key.
+    async fn ask(self, key: Option<&str>) -> Result<Output, Failure> {
+        let label = if key.is_some() { "steps run: repeatable" } else { "steps run: read" };
+        let value = self.begin(key, label);
         work(self.node).await;
         if self.node.strikes(20) { Err(Failure::Other) } else { Ok(Output::Value(value)) }
     }
@@ -150,7 +158,7 @@ impl Visit<'_> {
     }
 
     fn output(self, value: Value) -> Output {
-        if !self.node.strikes(3) {
+        if self.node.plan.payments.is_some() || !self.node.strikes(3) {
             return Output::Value(value);
         }
         self.log(StepEvent::Unstorable);
@@ -161,7 +169,7 @@ impl Visit<'_> {
         self.node.plan.breach == Some(breach)
     }
 
-    fn log(self, event: StepEvent) {
+    pub(super) fn log(self, event: StepEvent) {
         self.node.log(Event::Step(self.request, self.step, event));
     }
 }

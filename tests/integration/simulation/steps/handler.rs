@@ -3,19 +3,22 @@
 use std::{
     future::pending,
     panic::{AssertUnwindSafe, resume_unwind},
+    sync::OnceLock,
 };
 
 use futures_util::{
     FutureExt,
-    future::{BoxFuture, join, try_join},
+    future::{BoxFuture, join, select, try_join},
 };
 use tokio::time::timeout;
 use tower_idempotency::{Attempt, Effect, Steps};
 
 use super::{
     effects::{Failure, Visit},
-    history::Inputs,
-    program::{Change, Fork, NEW_NAME, Program, Release, STEP_NAMES, Step},
+    history::{Inputs, StepEvent},
+    program::{
+        Change, FALLBACK, Fork, Kind, NEW_NAME, Program, RACE, Release, STEP_NAMES, Step, Style,
+    },
 };
 use crate::simulation::{
     handler::{Broken, Ending, respond, work},
@@ -41,8 +44,12 @@ pub(in super::super) async fn handle(
 ) -> Ending {
     node.log(Event::Started(request, None));
     let handler = Handler { node, program, steps: attempt.steps(), request };
-    // The engine takes a panic in its own steps for the handler's, and would hide it.
-    AssertUnwindSafe(handler.run().boxed()).catch_unwind().await.unwrap_or_else(|panic| {
+    report_panics(node, handler.run().boxed()).await
+}
+
+/// The engine takes a panic in its own steps for the handler's, and would hide it.
+pub(in super::super) async fn report_panics(node: &Node, handler: BoxFuture<'_, Ending>) -> Ending {
+    AssertUnwindSafe(handler).catch_unwind().await.unwrap_or_else(|panic| {
         if !panic.is::<()>() {
             node.log(Event::Panicked);
         }
@@ -55,15 +62,25 @@ impl Handler<'_> {
         let node = self.node;
         let release = self.program.release(node.index, node.now());
         self.declare(&release);
+        // A check that is not a step, such as whether the seat is taken, need not pass again.
+        if self.steps.attempt().number() > 1 && node.strikes(12) {
+            node.saw("handler: answers early on a later attempt");
+            return self.issue(node.pick([200, 402, 409]));
+        }
         let result = match self.program.fork {
-            _ if node.strikes(8) => Err(Failure::Other),
+            _ if node.strikes(15) => Err(node.pick([Failure::NotFound, Failure::Other])),
             Some(fork) => self.forked(&release.steps, fork).await,
             None => self.in_turn(&release.steps, 0).await,
         };
         // Most attempts go wrong, because the first that succeeds ends a key's story.
-        match result.is_ok() && !node.strikes(40) {
-            true => self.issue(201),
-            false => self.fail().await,
+        match result {
+            Ok(_) if !node.strikes(40) => self.issue(201),
+            Err(Failure::NotFound) => self.refuse(),
+            Err(_) if node.strikes(15) => {
+                node.saw("handler: passes on a step's error as a 4xx");
+                self.decline(409)
+            }
+            _ => self.fail().await,
         }
     }
 
@@ -80,6 +97,7 @@ impl Handler<'_> {
             }
             (Change::Drop(step), true) => {
                 steps.dropped(STEP_NAMES[step]);
+                self.node.log(Event::Step(self.request, step, StepEvent::Dropped));
                 "deploy: dropped"
             }
             (Change::InsertBefore(step), true) => {
@@ -96,12 +114,43 @@ impl Handler<'_> {
             pass(fork.lag).await;
             self.in_turn(&steps[fork.split..fork.to], inputs).await
         };
-        self.node.saw(if fork.fails_fast { "handler: try_join" } else { "handler: join" });
-        let (first, second) = match fork.fails_fast {
-            true => try_join(first, second).await?,
-            false => join(first, second).map(|(first, second)| Ok((first?, second?))).await?,
+        let inputs = match fork.style {
+            Style::Join => {
+                self.node.saw("handler: join");
+                let (first, second) = join(first, second).await;
+                first? | second?
+            }
+            Style::TryJoin => {
+                self.node.saw("handler: try_join");
+                try_join(first, second).await.map(|(first, second)| first | second)?
+            }
+            style => self.race(&steps[fork.from..fork.to], style, inputs).await?,
         };
-        self.in_turn(&steps[fork.to..], first | second).await
+        self.in_turn(&steps[fork.to..], inputs).await
+    }
+
+    async fn race(&self, rivals: &Named, style: Style, inputs: Inputs) -> Result<Inputs, Failure> {
+        let winner = &OnceLock::new();
+        let run = |(step, name)| {
+            Box::pin(async move {
+                let inputs = self.visit(step, name, inputs).await?;
+                _ = winner.set(step);
+                Ok::<_, Failure>(inputs)
+            })
+        };
+        // Like `select!`, this polls them in any order.
+        let [first, second] = self.node.pick([[0, 1], [1, 0]]).map(|index| run(rivals[index]));
+        let inputs = if style == Style::Select {
+            self.node.saw("handler: races two reads, and drops the loser");
+            select(first, second).await.factor_first().0?
+        } else {
+            self.node.saw("handler: races two steps to their ends");
+            let (first, second) = join(first, second).await;
+            first? | second?
+        };
+        let winner = *winner.get().expect("one has ended");
+        self.node.log(Event::Step(self.request, winner, StepEvent::Won));
+        Ok(inputs | 1 << RACE)
     }
 
     fn in_turn<'a>(
@@ -109,27 +158,21 @@ impl Handler<'_> {
         steps: &'a Named,
         mut inputs: Inputs,
     ) -> BoxFuture<'a, Result<Inputs, Failure>> {
-        let Self { node, program, request, .. } = *self;
+        let Self { node, program, .. } = *self;
         Box::pin(async move {
             for &(step, name) in steps {
-                let run = Visit { node, request, step, inputs }.run(
-                    &self.steps,
-                    name,
-                    program.kinds[step],
-                );
-                let result = match node.strikes(12) {
-                    false => run.await,
-                    true => timeout(ms(node.below([3, 8, 30])), run).await.unwrap_or_else(|_| {
-                        node.saw("handler: dropped a step midway");
-                        Err(Failure::Other)
-                    }),
-                };
-                match result {
-                    Ok(()) => inputs |= 1 << step,
-                    Err(_) if program.optional == Some(step) => {
-                        node.saw("handler: went on after a step failed")
+                match self.visit(step, name, inputs).await {
+                    Ok(_) if program.kinds[step] == Kind::Read && node.strikes(20) => {
+                        node.saw("handler: refuses after a read");
+                        return Err(Failure::NotFound);
                     }
-                    Err(failure) => return Err(failure),
+                    Ok(more) => inputs = more,
+                    Err(failure) if program.optional != Some(step) => return Err(failure),
+                    Err(_) if program.has_fallback => {
+                        node.saw("handler: falls back to another step");
+                        inputs = self.visit(FALLBACK, STEP_NAMES[FALLBACK], inputs).await?;
+                    }
+                    Err(_) => node.saw("handler: went on after a step failed"),
                 }
                 // Without this wait, one step's value and the next one's intent share a write.
                 if node.strikes(15) {
@@ -140,16 +183,38 @@ impl Handler<'_> {
         })
     }
 
+    /// Runs one step, perhaps with little patience, and adds it to `inputs`.
+    fn visit(
+        &self,
+        step: Step,
+        name: &'static str,
+        inputs: Inputs,
+    ) -> BoxFuture<'_, Result<Inputs, Failure>> {
+        let Self { node, program, request, .. } = *self;
+        let (visit, kind) = (Visit { node, request, step, inputs }, program.kinds[step]);
+        Box::pin(async move {
+            let run = visit.run(&self.steps, name, kind);
+            let result = match node.strikes(12) {
+                false => run.await,
+                true => timeout(ms(node.below([3, 8, 30])), run).await.unwrap_or_else(|_| {
+                    node.saw("handler: dropped a step midway");
+                    if kind != Kind::Read {
+                        visit.log(StepEvent::Failed);
+                    }
+                    Err(Failure::Other)
+                }),
+            };
+            result.map(|()| inputs | 1 << step)
+        })
+    }
+
     /// None of these may free the key or drop the journal once a step has begun.
     async fn fail(&self) -> Ending {
         let node = self.node;
-        match node.below([16]) {
+        match node.below([17]) {
             0..=4 => respond(500, None),
             5..=7 => Err(Broken),
-            8..=10 => {
-                node.saw("handler: refuses");
-                respond(400, None)
-            }
+            8..=10 => self.refuse(),
             11 | 12 => {
                 node.saw("handler: fails with no effect");
                 self.steps.attempt().mark(node.pick([Effect::None, Effect::Refused]));
@@ -157,12 +222,36 @@ impl Handler<'_> {
             }
             13 => {
                 node.saw("handler: declines");
-                self.issue(402)
+                self.decline(402)
+            }
+            14 => {
+                node.saw("handler: declines, and states that this is the end");
+                let mut response = self.issue(402)?;
+                response.extensions_mut().insert(Effect::Committed);
+                Ok(response)
             }
             // Unlike `panic!`, this prints nothing.
-            14 => resume_unwind(Box::new(())),
+            15 => resume_unwind(Box::new(())),
             _ => pending().await,
         }
+    }
+
+    fn refuse(&self) -> Ending {
+        let node = self.node;
+        node.saw("handler: refuses");
+        if node.plan.job != Some(self.request.key) {
+            let owner = node.world().owner(tokio::task::id()).expect("it has claimed");
+            node.log(Event::Refusing(self.request, owner));
+        }
+        respond(node.pick([400, 404, 422, 429]), None)
+    }
+
+    fn decline(&self, status: u16) -> Ending {
+        // To a job, any value is a success.
+        if self.node.plan.job != Some(self.request.key) {
+            self.node.log(Event::Declined(self.request));
+        }
+        self.issue(status)
     }
 
     fn issue(&self, status: u16) -> Ending {

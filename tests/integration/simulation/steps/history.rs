@@ -12,9 +12,11 @@ pub(super) type Inputs = u8;
 /// Each is about one step, in the attempt of one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in super::super) enum StepEvent {
-    /// The handler came to this once step, on this node.
+    /// The handler came to this step, on this node.
     Reached { node: usize },
-    /// Its closure was called, with a key of this digest. A transaction has none.
+    /// The handler declared that it no longer has this step.
+    Dropped,
+    /// Its closure was called, with a key of this digest. A transaction or a read has none.
     Began { key: Option<u64>, inputs: Inputs, value: Value },
     /// The provider took the call, or the database committed the rows.
     Applied,
@@ -24,6 +26,10 @@ pub(in super::super) enum StepEvent {
     Unstorable,
     /// The handler got this value for it.
     Gave(Value),
+    /// The handler got an error for it, or gave up on its effect.
+    Failed,
+    /// The handler got its value before that of the step that it was raced with.
+    Won,
 }
 
 /// What was found out about a step's earlier runs.

@@ -2,7 +2,8 @@
 
 use super::{
     history::{Finding, Inputs, StepEvent, Value},
-    program::{Kind, Program, Step},
+    program::{FALLBACK, Kind, Program, RACE, Step},
+    refusals::Refusals,
 };
 use crate::simulation::{
     history::{Event, Receipt, Request},
@@ -24,6 +25,12 @@ struct Operation {
     runs: Vec<Run>,
     /// The once steps that a handler has come to, each with its node.
     reached: Vec<(Step, usize)>,
+    /// The steps that each attempt's handler has come to, or has declared to be dropped.
+    accounted: Vec<(Request, Step)>,
+    /// The attempts in which a step has failed, and those that then stated no more than a 4xx.
+    failed: Vec<Request>,
+    passed_on: Vec<Request>,
+    refusals: Refusals,
     /// The values that each attempt's handler has got.
     given: Vec<(Request, Step, Value)>,
     /// The values that a later step or a stored response has been built on.
@@ -41,6 +48,7 @@ struct Operation {
 struct Run {
     request: Request,
     step: Step,
+    kind: Kind,
     key: Option<u64>,
     inputs: Inputs,
     value: Value,
@@ -49,6 +57,17 @@ struct Run {
     is_cleared: bool,
     /// Whether a handler or an operator has learnt of its effect.
     is_known: bool,
+}
+
+impl Run {
+    fn has_effect(&self) -> bool {
+        self.is_applied || self.kind == Kind::Repeatable
+    }
+
+    /// A call that nobody has cleared may still be on its way.
+    fn may_have_effect(&self) -> bool {
+        self.has_effect() || matches!(self.kind, Kind::Once { .. }) && !self.is_cleared
+    }
 }
 
 impl Past {
@@ -64,7 +83,10 @@ impl Past {
         let key: Key = match event {
             Event::Sent(request)
             | Event::Answered(request, _)
+            | Event::Refused(request)
             | Event::Started(request, _)
+            | Event::Refusing(request, _)
+            | Event::Declined(request)
             | Event::Step(request, ..)
             | Event::Issued(request, _) => request.key,
             Event::Claimed { key, .. }
@@ -80,6 +102,9 @@ impl Past {
                 }
                 return;
             }
+            Event::Releasing { owner } => {
+                return self.operations.iter_mut().for_each(|it| it.refusals.release(owner));
+            }
             _ => return,
         };
         if !self.operations[key].is_reused {
@@ -90,14 +115,20 @@ impl Past {
 
 impl Operation {
     fn add(&mut self, program: &Program, event: Event, require: &mut impl FnMut(Invariant, bool)) {
+        let has_effect =
+            |request| self.runs.iter().any(|run| run.request == request && run.may_have_effect());
+        self.refusals.add(program, event, has_effect, require);
         match event {
+            Event::Declined(request) if self.failed.contains(&request) => {
+                self.passed_on.push(request)
+            }
             Event::Step(request, step, event) => {
                 self.add_step(program, request, step, event, require)
             }
             Event::Started(request, _) => {
                 require(
                     BegunStaysBound,
-                    self.runs.iter().all(|run| run.request.amount == request.amount),
+                    self.work().all(|run| run.request.amount == request.amount),
                 );
             }
             Event::Sent(_) => self.clients += 1,
@@ -126,11 +157,18 @@ impl Operation {
                     return;
                 };
                 let is_overlooked = |run: &Run| match program.kinds[run.step] {
-                    Kind::Repeatable => false,
+                    Kind::Read | Kind::Repeatable => false,
                     Kind::Once { .. } => !run.is_known && !run.is_cleared,
                     Kind::Transaction => run.request == origin && run.is_applied && !run.is_known,
                 };
                 require(NoEffectIsOverlooked, !self.runs.iter().any(is_overlooked));
+                let effects = || self.runs.iter().filter(|run| run.has_effect());
+                let is_accounted = |run: &Run| self.accounted.contains(&(origin, run.step));
+                require(NoStepIsSkipped, effects().all(is_accounted));
+                require(
+                    ErrorIsNoDecision,
+                    !self.passed_on.contains(&origin) || effects().next().is_none(),
+                );
                 self.build_on(origin, Inputs::MAX, require);
             }
             Event::NeedsOperator(_) => {
@@ -143,7 +181,7 @@ impl Operation {
                 );
             }
             Event::LeftByFinishers(_) => {
-                require(BegunIsFinished, self.has_response || self.runs.is_empty())
+                require(BegunIsFinished, self.has_response || self.work().next().is_none())
             }
             _ => {}
         }
@@ -160,7 +198,15 @@ impl Operation {
         let kind = program.kinds[step];
         let runs = || self.runs.iter().filter(|run| run.step == step);
         match event {
-            StepEvent::Reached { node } => self.reached.push((step, node)),
+            StepEvent::Reached { node } => {
+                self.accounted.push((request, step));
+                if matches!(kind, Kind::Once { .. }) {
+                    self.reached.push((step, node));
+                }
+            }
+            StepEvent::Dropped => self.accounted.push((request, step)),
+            StepEvent::Failed => self.failed.push(request),
+            StepEvent::Won => self.given.push((request, RACE, step as Value)),
             StepEvent::Began { key, inputs, value } => {
                 require(
                     NoBlindStep,
@@ -169,14 +215,15 @@ impl Operation {
                 let fits = |run: &Run| (run.step == step) == (run.key == key);
                 let is_exempt = key.is_none() || program.is_renamed_silently(step);
                 require(StepKeepsItsKey, is_exempt || self.runs.iter().all(fits));
-                // What a transaction has built on counts only if it commits.
-                if kind != Kind::Transaction {
+                // What a transaction has built on counts only if it commits, and a read builds nothing.
+                if !matches!(kind, Kind::Transaction | Kind::Read) {
                     self.build_on(request, inputs, require);
                 }
                 let (is_applied, is_cleared, is_known) = Default::default();
                 self.runs.push(Run {
                     request,
                     step,
+                    kind,
                     key,
                     inputs,
                     value,
@@ -191,6 +238,10 @@ impl Operation {
                 let run = self.run(request, step);
                 (run.is_applied, run.is_cleared) = (true, false);
                 let inputs = run.inputs;
+                let has_effect =
+                    |step| self.runs.iter().any(|it| it.step == step && it.has_effect());
+                let has_both = has_effect(FALLBACK) && program.optional.is_some_and(has_effect);
+                require(OneProvider, !has_both);
                 self.build_on(request, inputs, require);
             }
             StepEvent::Unsent => self.run(request, step).is_cleared = true,
@@ -198,10 +249,11 @@ impl Operation {
             StepEvent::Gave(value) => {
                 let source =
                     self.runs.iter_mut().find(|run| (run.step, run.value) == (step, value));
-                require(
-                    ValueIsReal,
-                    source.as_ref().is_some_and(|run| run.is_applied || kind == Kind::Repeatable),
-                );
+                let is_real = |run: &Run| match kind {
+                    Kind::Read => run.request.amount == request.amount,
+                    _ => run.has_effect(),
+                };
+                require(ValueIsReal, source.as_deref().is_some_and(is_real));
                 source.into_iter().for_each(|run| run.is_known = true);
                 self.given.push((request, step, value));
             }
@@ -219,10 +271,16 @@ impl Operation {
             self.given.iter().filter(|it| it.0 == request && inputs >> it.1 & 1 == 1)
         {
             match self.used.iter().find(|used| used.0 == step) {
+                Some(used) if step == RACE => require(SameWinner, used.1 == value),
                 Some(used) => require(UsedValueStays, used.1 == value),
                 None => self.used.push((step, value)),
             }
         }
+    }
+
+    /// The runs of every step but the reads.
+    fn work(&self) -> impl Iterator<Item = &Run> {
+        self.runs.iter().filter(|run| run.kind != Kind::Read)
     }
 
     fn value_for(&self, request: Request, step: Step) -> Option<Value> {

@@ -5,13 +5,15 @@ mod handler;
 mod history;
 mod invariants;
 mod program;
+mod refusals;
 mod regressions;
 mod settlers;
 
 pub(super) use self::{
-    handler::handle,
+    effects::{Failure, Visit},
+    handler::{handle, report_panics},
     history::{Call, Finding, StepEvent},
     invariants::Past,
-    program::{Program, Step},
-    settlers::{leave_to_finishers, make_resumable, operate},
+    program::{Kind, Program, Step},
+    settlers::{declare_routes, leave_to_finishers, make_resumable, operate, spawn_finisher},
 };

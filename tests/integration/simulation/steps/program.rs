@@ -10,15 +10,23 @@ pub(in super::super) type Step = usize;
 /// The step that a deploy adds.
 const ADDED: Step = 4;
 
-pub(super) const STEP_NAMES: [&str; ADDED + 1] = ["a", "b", "c", "d", "added"];
+/// The step that a handler tries in place of one that has failed.
+pub(super) const FALLBACK: Step = 5;
+
+/// Stands for a race among a step's inputs. Its value is the winner.
+pub(super) const RACE: Step = 6;
+
+pub(super) const STEP_NAMES: [&str; 6] = ["a", "b", "c", "d", "added", "fallback"];
 pub(super) const NEW_NAME: &str = "renamed";
 
 #[derive(Clone, Copy, Debug)]
 pub(in super::super) struct Program {
-    pub(super) kinds: [Kind; ADDED + 1],
+    pub(super) kinds: [Kind; STEP_NAMES.len()],
     length: usize,
     /// The handler goes on if this step fails.
     pub(super) optional: Option<Step>,
+    /// Whether it then tries the [fallback](FALLBACK) first.
+    pub(super) has_fallback: bool,
     pub(super) fork: Option<Fork>,
     deploy: Option<Deploy>,
     /// Whether finishers run. Once the faults end, no client then comes back for what has begun.
@@ -26,8 +34,10 @@ pub(in super::super) struct Program {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(in super::super) enum Kind {
     /// It has another value each time that it runs, as a time or a random number does.
+    Read,
+    /// So has this.
     Repeatable,
     Once {
         has_look_up: bool,
@@ -43,8 +53,18 @@ pub(super) struct Fork {
     pub(super) to: usize,
     /// For how many milliseconds the second branch works outside its steps first.
     pub(super) lag: u64,
-    /// Whether an error in one branch drops the other.
-    pub(super) fails_fast: bool,
+    pub(super) style: Style,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Style {
+    Join,
+    /// An error in one branch drops the other.
+    TryJoin,
+    /// Two steps both run to their ends, and the handler goes by the first.
+    Race,
+    /// Two reads run until one of them ends.
+    Select,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -76,10 +96,19 @@ impl Program {
         use {Change::*, Kind::*};
 
         let (findable, blind) = (Once { has_look_up: true }, Once { has_look_up: false });
-        let kinds =
-            [Repeatable, Repeatable, findable, findable, findable, blind, Transaction, Transaction];
+        let mut kinds = STEP_NAMES.map(|_| match rng.u8(..10) {
+            0 | 1 => Read,
+            2 | 3 => Repeatable,
+            4 | 5 => Transaction,
+            6 => blind,
+            _ => findable,
+        });
+        kinds[FALLBACK] = findable;
         let length = rng.usize(2..=ADDED);
-        let fork = (rng.u8(..3) == 0).then(|| Fork::draw(rng, length));
+        let fork = rng.bool().then(|| Fork::draw(rng, length));
+        if let Some(Fork { from, to, style: Style::Select, .. }) = fork {
+            kinds[from..to].fill(Read);
+        }
         let step = rng.usize(..length);
         let (change, is_declared) = match fork {
             // Only a sequential handler is promised that a change is noticed.
@@ -89,11 +118,16 @@ impl Program {
                 rng.bool(),
             ),
         };
+        // Nothing tells a read that is renamed from a new one, which simply runs.
+        let is_declared = is_declared || change == Rename(step) && kinds[step] == Read;
         let deploy = Deploy { change, is_declared, reaches: [(); 3].map(|()| rng.u64(..CALM)) };
+        let is_race = fork.is_some_and(|fork| fork.style.is_race());
+        let optional = (!is_race && rng.u8(..3) == 0).then(|| rng.usize(..length));
         Self {
-            kinds: STEP_NAMES.map(|_| pick(rng, kinds)),
+            kinds,
             length,
-            optional: (rng.u8(..4) == 0).then(|| rng.usize(..length)),
+            optional,
+            has_fallback: optional.is_some_and(|step| kinds[step] != Read) && rng.bool(),
             fork,
             deploy: rng.bool().then_some(deploy),
             has_finishers: rng.bool(),
@@ -134,13 +168,25 @@ impl Program {
 
 impl Fork {
     fn draw(rng: &mut Rng, length: usize) -> Self {
+        use Style::*;
+
         let split = rng.usize(1..length);
+        let style = pick(rng, [Join, Join, TryJoin, TryJoin, Race, Race, Select]);
+        if style.is_race() {
+            return Self { from: split - 1, split, to: split + 1, lag: 0, style };
+        }
         Self {
             from: rng.usize(..split),
             split,
             to: rng.usize(split + 1..=length),
             lag: pick(rng, [0, 0, 2, 10]),
-            fails_fast: rng.bool(),
+            style,
         }
+    }
+}
+
+impl Style {
+    fn is_race(self) -> bool {
+        matches!(self, Self::Race | Self::Select)
     }
 }

@@ -47,7 +47,7 @@ impl Worker {
     {
         let effects = self.1.clone();
         let work = move |attempt: Attempt| work(attempt.steps(), effects);
-        match self.0.run(Job::bytes("acme", "k", "pay"), work).await {
+        match self.0.run(Job::bytes("acme", "k", "pay").name("pay"), work).await {
             Ok(_) => Ok(()),
             Err(JobError::Rejected(rejection)) => Err(Some(rejection.code())),
             Err(_) => Err(None),
@@ -166,6 +166,47 @@ async fn a_spawned_step_that_stops_its_attempt_is_answered_at_once() {
     });
     assert_eq!(twice.await, Err(Some(Code::Interrupted)));
     assert_eq!(start.elapsed(), millis(1));
+}
+
+#[cfg(feature = "axum")]
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_is_not_recorded_is_withheld_because_its_operation_may_go_on() {
+    for status in [StatusCode::NOT_FOUND, StatusCode::PAYMENT_REQUIRED] {
+        let store = Faulty::new(MemoryStore::new());
+        let layer = layer(store.clone()).resumable().keep_requests(KeepRequests::new());
+        let router =
+            Router::new().fallback_service(post(async move |_: Steps| status)).layer(layer);
+        assert_eq!(send(&router, keyed("recorded")).await.status, status);
+
+        // Were this process to die now, the finisher would find a claim to resume.
+        store.next(Call::Settle, Fault::Refuse);
+        assert_eq!(send(&router, keyed("k")).await.status, 500);
+        sleep(secs(1)).await;
+        assert_eq!(send(&router, keyed("k")).await.status, status);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_that_is_found_at_once_does_not_overtake_one_that_finished_before() {
+    let worker = Worker::new();
+    let race = |steps: Steps, effects: Effects| async move {
+        let doubtful = async {
+            let call = steps.once("doubtful", async |_| sleep(secs(1)).map(|()| Err(())).await);
+            call.or_find(secs(1), async |_| Ok::<_, ()>(Some(()))).await?;
+            effects.0.lock().unwrap().push("doubtful");
+            Ok(())
+        };
+        let quick = async {
+            steps.repeatable("quick", async |_| Ok::<_, ()>(())).await?;
+            effects.0.lock().unwrap().push("quick");
+            Ok(())
+        };
+        futures_util::future::try_join(doubtful, quick).await.and(Err(()))
+    };
+    for _ in 0..3 {
+        assert_eq!(worker.run(race).await, Err(None));
+    }
+    assert_eq!(worker.1.names(), "quick quick doubtful quick doubtful");
 }
 
 #[cfg(feature = "sqlite")]

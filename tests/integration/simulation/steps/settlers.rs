@@ -12,11 +12,11 @@ use tower_idempotency::{
 
 use super::{
     effects::{Output, find},
-    handler::handle,
     history::{Finding, Value},
     program::{Kind, Program},
 };
 use crate::simulation::{
+    handler::handle,
     history::{Event, Request},
     link::Link,
     node::{Node, pass},
@@ -31,10 +31,22 @@ pub(in super::super) fn make_resumable(
     program: Program,
     layer: IdempotencyLayer<Link>,
 ) -> IdempotencyLayer<Link> {
+    let layer = declare_routes(layer).resumable();
     if !program.has_finishers {
-        return layer.resumable();
+        return layer;
     }
-    let layer = layer.resumable().keep_requests(KeepRequests::new());
+    let layer = layer.keep_requests(KeepRequests::new());
+    spawn_finisher(node, &layer);
+    layer
+}
+
+pub(in super::super) fn declare_routes(layer: IdempotencyLayer<Link>) -> IdempotencyLayer<Link> {
+    let endpoints = ["POST /charges", "POST /refunds", "JOB charge", "JOB refund"];
+    endpoints.into_iter().fold(layer, IdempotencyLayer::takes_steps)
+}
+
+/// The first node always gets one, and the others may.
+pub(in super::super) fn spawn_finisher(node: &Arc<Node>, layer: &IdempotencyLayer<Link>) {
     if node.index == 0 || node.pick([true, false]) {
         let node = node.clone();
         let handler = service_fn(move |message: http::Request<RequestBody<KeptBody>>| {
@@ -48,12 +60,11 @@ pub(in super::super) fn make_resumable(
                 let amount = body["amount"].as_f64().expect("an amount") as u32;
                 let (id, key) = (node.world().serial(), key_of(attempt.scope(), attempt.key()));
                 node.saw("attempts by a finisher");
-                handle(&node, &program, &attempt, Request { id, key, amount }).await
+                handle(&node, &attempt, Request { id, key, amount }).await
             }
         });
         tokio::spawn(layer.finisher(layer.layer(handler), ms(FINISHER_INTERVAL)));
     }
-    layer
 }
 
 /// Sends nothing, until the finishers have ended every request that has begun.

@@ -1,8 +1,13 @@
 //! The connections that the store opens itself.
 
-use std::time::Duration;
+use std::{
+    collections::HashMap,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    time::Duration,
+};
 
 use futures_util::future::join_all;
+use redis::Value;
 use tokio::{
     task::JoinSet,
     time::{Instant, timeout},
@@ -12,6 +17,7 @@ use tower_idempotency::{
     store::{RedisOptions, Write, Written},
 };
 
+use super::schedule::{due, query};
 use crate::{
     servers::{Proxy, RedisSentinel, RedisServer, redis_call, redis_store_at, redis_url},
     stores::support::*,
@@ -33,7 +39,7 @@ pub(super) async fn serves_again(store: &RedisStore) {
     eventually("the store served a new key", serves).await;
 }
 
-async fn info(url: &str, section: &str, name: &str) -> u64 {
+pub(super) async fn info(url: &str, section: &str, name: &str) -> u64 {
     redis_call::<redis::InfoDict>(url, ("INFO", section)).await.get(name).unwrap()
 }
 
@@ -61,7 +67,7 @@ async fn a_server_that_cannot_be_used_is_refused_with_the_cause() {
     for (url, cause) in [
         (replica.url(), "read-only replica"),
         (sentinel.url(), "RedisOptions::sentinel"),
-        (node.url(), "RedisStore::new"),
+        (node.url(), "RedisStore::connect_cluster"),
         (locked.url(), "NOAUTH"),
         (down.url(), "refused"),
     ] {
@@ -75,8 +81,6 @@ async fn the_documented_acl_is_enough() {
     let manual = include_str!("../../../../docs/stores.md");
     let rule = manual.lines().find(|line| line.starts_with("ACL SETUSER")).unwrap();
     let (server, logs) = (RedisServer::start(&[]), Logs::capture());
-    // An ACL that was written for the first release lacks this one.
-    let rule = rule.replace(" +getrange", "");
     let () = redis_call(&server.url(), rule.split(' ').collect::<Vec<_>>()).await;
     let store = RedisStore::connect(server.url().replace("//", "//shop:secret@")).await.unwrap();
     replace(&store, &id("a"), insert(&store, &id("a"), claim()).await, done(AT_ONCE)).await;
@@ -84,6 +88,20 @@ async fn the_documented_acl_is_enough() {
     eventually("it expired", async || keys(&store).await == ["b"]).await;
     store.purge().await.unwrap();
     assert!(matches!(store.remove(&id("b"), version).await.unwrap(), Written::Applied));
+
+    // A repair, and every kind of query.
+    insert(&store, &id("planted"), claim()).await;
+    let record = "idempotency:{e1}:r:\x1facme\x1fplanted";
+    let _: u64 = redis_call(&server.url(), ("SETRANGE", record, 12, "\x01")).await;
+    assert_eq!(due(&store, 1).await, ["planted"]);
+    assert_eq!(store.count(&query(10)).await.unwrap(), Some(1));
+    let flag = async || redis_call::<String>(&server.url(), ("GETRANGE", record, 12, 12)).await;
+    eventually("it was repaired", async || flag().await == "0").await;
+    let denials: Vec<HashMap<String, Value>> = redis_call(&server.url(), ("ACL", "LOG")).await;
+    for denial in denials {
+        let command: String = redis::from_redis_value_ref(&denial["object"]).unwrap();
+        assert!(command.starts_with("config") || command.starts_with("client"), "{command}");
+    }
     assert_eq!(logs.lines_with(&["WARN", "could not"]), [""; 0]);
 }
 
@@ -203,7 +221,8 @@ async fn an_outcome_passes_claims_that_are_held_up() {
 #[tokio::test]
 async fn abandoned_retries_of_a_large_record_do_not_each_fetch_it() {
     let server = RedisServer::start(&["--appendonly", "no"]);
-    let store = RedisStore::connect(server.url()).await.unwrap();
+    let options = RedisOptions::new(redis::Client::open(server.url()).unwrap());
+    let store = RedisStore::connect_with(options.accept_loss_on_restart()).await.unwrap();
     insert(&store, &id("large"), Write::settled(vec![7; 4 << 20].into(), claim().version(), None))
         .await;
     let (large, small, claim) = (id("large"), id("small"), new_claim(PATIENCE));
@@ -218,6 +237,25 @@ async fn abandoned_retries_of_a_large_record_do_not_each_fetch_it() {
     assert!(sent < 100 * (4 << 20), "{sent} bytes were sent");
     let peak = info(&server.url(), "memory", "used_memory_peak").await;
     assert!(peak < 64 << 20, "the server took {peak} bytes");
+}
+
+#[tokio::test]
+async fn a_small_outcome_passes_large_ones() {
+    let server = RedisServer::start(&["--appendfsync", "no"]);
+    let store = RedisStore::connect(server.url()).await.unwrap();
+    claim_and_settle(&store, &id("loads the script")).await;
+    let large = Write::settled(vec![7; 4 << 20].into(), claim().version(), None);
+    let finished = AtomicUsize::new(0);
+    let large_ones = join_all((0..20).map(async |key| {
+        insert(&store, &id(key), large.clone()).await;
+        finished.fetch_add(1, SeqCst);
+    }));
+    let small = async {
+        insert(&store, &id("small"), done(None)).await;
+        finished.load(SeqCst)
+    };
+    let (_, ahead) = futures_util::future::join(large_ones, small).await;
+    assert!(ahead < 10, "it waited for {ahead}");
 }
 
 #[tokio::test]

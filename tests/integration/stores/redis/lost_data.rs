@@ -1,29 +1,38 @@
 //! Every process notices that the server has lost data, and says so once.
 
+use redis::Value;
+
 use crate::{
     servers::{RedisServer, redis_call, redis_store_at},
     stores::support::*,
     support::Logs,
 };
 
-async fn marker(url: &str) -> Option<Vec<u8>> {
-    let names: Vec<String> = redis_call(url, ("KEYS", "*marker")).await;
-    assert!(names.len() <= 1, "markers pile up: {names:?}");
-    redis_call(url, ("GET", names.concat())).await
+/// Whether a store has looked for the record of this key, which nothing else here reads.
+async fn is_watched(url: &str, key: &str) -> bool {
+    let log: Vec<Vec<Value>> = redis_call(url, ("SLOWLOG", "GET", 10_000)).await;
+    log.iter().any(|line| {
+        let command: Vec<Vec<u8>> = redis::from_redis_value_ref(&line[3]).unwrap();
+        matches!(&command[..], [name, _, _, record]
+            if name.starts_with(b"EVAL") && record.ends_with(key.as_bytes()))
+    })
 }
 
 #[tokio::test]
 async fn a_restart_from_a_snapshot_and_a_flush_are_noticed() {
-    let (server, logs) = (RedisServer::start(&["--appendonly", "no"]), Logs::capture());
+    let log_all = ["--slowlog-log-slower-than", "0", "--slowlog-max-len", "10000"];
+    let server = RedisServer::start(&[&log_all[..], &["--appendonly", "no"]].concat());
+    let logs = Logs::capture();
     let url = server.url();
     let stores = [redis_store_at(&url).await, redis_store_at(&url).await];
     let losses = || logs.lines_with(&["ERROR", "has lost data"]).len();
-    // One after the other, so that each has seen the marker.
     let work = async |name: &str| {
-        for (n, store) in stores.iter().enumerate() {
-            let before = marker(&url).await;
-            claim_and_settle(store, &id(format!("{name}{n}"))).await;
-            eventually("the marker moved", async || marker(&url).await != before).await;
+        let keys = [0, 1].map(|n| format!("{name}{n}"));
+        for (store, key) in stores.iter().zip(&keys) {
+            claim_and_settle(store, &id(key)).await;
+        }
+        for key in &keys {
+            eventually("the record was looked for", async || is_watched(&url, key).await).await;
         }
     };
     work("kept").await;

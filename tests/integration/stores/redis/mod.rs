@@ -1,32 +1,26 @@
 //! The Redis store.
 
+mod cluster;
 mod connections;
 mod lost_data;
 mod replicas;
 mod resharding;
+mod schedule;
+mod settings;
 mod version_6;
 
-use std::{
-    io::{Read, Seek},
-    sync::Arc,
-    time::Duration,
-};
+use std::time::Duration;
 
 use futures_util::future::join_all;
-use redis::{
-    AsyncTypedCommands, FromRedisValue, ToRedisArgs,
-    aio::{ConnectionLike, ConnectionManager},
-};
+use redis::{AsyncTypedCommands, FromRedisValue, ToRedisArgs, aio::ConnectionManager};
 use tower_idempotency::{
     RedisStore, Store,
     store::{RecordId, Write, Written},
 };
-use tracing::instrument::WithSubscriber;
 
 use super::support::*;
-use crate::{
-    servers::{Proxy, RedisCluster, RedisServer, redis_connection, redis_store_at, redis_url},
-    support::Logs,
+use crate::servers::{
+    Proxy, RedisCluster, RedisServer, redis_connection, redis_store_at, redis_url,
 };
 
 /// A store, and another way into its database.
@@ -38,34 +32,20 @@ async fn call<T: FromRedisValue>(raw: &ConnectionManager, command: impl ToRedisA
     redis::Cmd::new().arg(command).query_async(&mut raw.clone()).await.unwrap()
 }
 
-/// The database's keys in order, less the store's marker and the index that holds nothing else.
+/// The database's keys in order, less the store's notice of a removal and the indexes that hold nothing else.
 async fn names(raw: &ConnectionManager) -> Vec<String> {
     let mut names = Vec::new();
     for name in call::<Vec<String>>(raw, ("KEYS", "*")).await {
-        let ids: Vec<String> = match name.split_once(":r:") {
-            Some((_, id)) => vec![id.to_owned()],
+        let ids: Vec<Vec<u8>> = match name.split_once(":r:") {
+            Some((_, id)) => vec![id.into()],
             None => call(raw, ("ZRANGE", &name, 0, -1)).await,
         };
-        if ids != ["\u{ffff}tower-idempotency\x1f\x1fmarker"] {
+        if ids != ["\u{ffff}tower-idempotency\x1f\x1fremoval".as_bytes()] {
             names.push(name);
         }
     }
     names.sort();
     names
-}
-
-/// What a new store logs.
-async fn start_up_log(connection: impl ConnectionLike + Clone + Send + Sync + 'static) -> String {
-    let file = Arc::new(tempfile::tempfile().unwrap());
-    let subscriber = tracing_subscriber::fmt().with_writer(file.clone()).finish();
-    // While only one subscriber exists, tracing asks the thread that first meets an event whether
-    // it is wanted, and that may be another test's.
-    let _second = tracing::Dispatch::new(tracing_subscriber::fmt().finish());
-    RedisStore::new(connection).with_subscriber(subscriber).await;
-    let mut log = String::new();
-    (&*file).rewind().unwrap();
-    (&*file).read_to_string(&mut log).unwrap();
-    log
 }
 
 #[tokio::test]
@@ -86,7 +66,7 @@ async fn writes_keep_the_documented_keys_under_the_prefix() {
     let names = async || names(&raw).await;
     let record = "a*:{e1}:r:\x1facme\x1fplanted";
     let version = insert(&store, &id, claim()).await;
-    assert_eq!(names().await, [record, "a*:{e1}:unsettled"]);
+    assert_eq!(names().await, ["a*:{e1}:due:", record, "a*:{e1}:unsettled"]);
     let write = done(Some(Duration::from_secs(3600)));
     replace(&store, &id, version, write.clone()).await;
     assert_eq!(names().await, ["a*:{e1}:expiring", record, "a*:{e1}:settled"]);
@@ -178,7 +158,7 @@ async fn a_full_server_refuses_new_keys_and_still_replays_and_settles() {
     let () = call(&raw, ("CONFIG", "SET", "maxmemory", 1)).await;
     let () = call(&raw, ("SCRIPT", "FLUSH")).await;
     assert!(store.insert(&id("new"), &claim()).await.unwrap_err().is_full());
-    assert_eq!(names(&raw).await.len(), 2);
+    assert_eq!(names(&raw).await.len(), 3);
     replace(&store, &id("old"), version, done(None)).await;
     assert!(matches!(
         store.insert(&id("old"), &claim()).await.unwrap(),
@@ -188,36 +168,10 @@ async fn a_full_server_refuses_new_keys_and_still_replays_and_settles() {
 }
 
 #[tokio::test]
-async fn an_evicting_policy_is_warned_of_without_config() {
-    let policy = ["--maxmemory-policy", "volatile-lru", "--rename-command", "CONFIG", ""];
-    let server = RedisServer::start(&policy);
-    let log = start_up_log(redis_connection(&server.url()).await).await;
-    assert!(log.contains("WARN") && log.contains("volatile-lru"), "{log}");
-    assert_eq!(start_up_log(redis_connection(&redis_url().await).await).await, "");
-}
-
-#[tokio::test]
-async fn a_server_without_an_append_only_file_is_warned_of() {
-    let server = RedisServer::start(&["--appendonly", "no"]);
-    let log = start_up_log(redis_connection(&server.url()).await).await;
-    assert!(log.contains("WARN") && log.contains("set appendonly to yes"), "{log}");
-}
-
-#[tokio::test]
-async fn eviction_that_is_turned_on_later_is_warned_of() {
-    let (server, logs) = (RedisServer::start(&["--appendonly", "no"]), Logs::capture());
-    let (store, raw) = open(&server.url()).await;
-    claim_and_settle(&store, &id("k")).await;
-    let () = call(&raw, ("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")).await;
-    eventually("it warned", async || logs.lines_with(&["WARN", "allkeys-lru"]).len() == 1).await;
-    assert_eq!(logs.lines_with(&["appendonly"]).len(), 1, "an old warning was repeated");
-}
-
-#[tokio::test]
 async fn a_listing_drops_the_ids_of_records_that_were_deleted() {
     let (store, raw) = open(&redis_url().await).await;
     insert(&store, &id("evicted"), claim()).await;
-    let record = names(&raw).await.remove(0);
+    let record = names(&raw).await.remove(1);
     assert_eq!(call::<u64>(&raw, ("DEL", record)).await, 1);
     let is_tidy = async || keys(&store).await.is_empty() && names(&raw).await.is_empty();
     eventually("the index was emptied", is_tidy).await;
@@ -243,7 +197,7 @@ async fn a_large_record_is_given_by_every_call() {
 #[tokio::test]
 async fn one_tenant_spreads_over_a_cluster_whatever_its_braces() {
     let cluster = RedisCluster::start(&[]).await;
-    let store = RedisStore::new(cluster.connection().await).await;
+    let store = RedisStore::connect_cluster(cluster.urls()).await.unwrap();
     for key in 0..90 {
         claim_and_settle(&store, &RecordId::new("", "{acme}", &format!("{{k}}{key}")).unwrap())
             .await;
@@ -254,7 +208,4 @@ async fn one_tenant_spreads_over_a_cluster_whatever_its_braces() {
     for node in &nodes {
         assert!(call::<Vec<String>>(node, ("KEYS", "*:r:*")).await.len() >= 15);
     }
-
-    let () = call(&nodes[2], ("CONFIG", "SET", "maxmemory-policy", "allkeys-lru")).await;
-    assert!(start_up_log(cluster.connection().await).await.contains("allkeys-lru"));
 }

@@ -101,7 +101,7 @@ async fn a_once_step_runs_once_across_the_promotion_of_a_replica_that_was_cut_of
     let (charges, gate) = (Arc::new(AtomicUsize::new(0)), Gate::new());
     let app = |store| {
         let (charges, gate) = (charges.clone(), gate.clone());
-        let layer = layer(store).resumable().lease(secs(4));
+        let layer = layer(store).resumable().takes_steps("POST /v1/charges").lease(secs(4));
         App::with(&layer, move |_, request: axum::extract::Request| {
             let steps = request.extensions().get::<Attempt>().unwrap().steps();
             let (charges, passed) = (charges.clone(), gate.pass());

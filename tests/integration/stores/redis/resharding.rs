@@ -9,6 +9,7 @@ use tower_idempotency::{
     store::{Query, RecordId},
 };
 
+use super::schedule::due;
 use crate::{
     servers::{RedisCluster, redis_call},
     stores::support::*,
@@ -25,13 +26,16 @@ struct Move {
 }
 
 impl Move {
-    async fn new() -> Self {
+    async fn new(is_own: bool) -> Self {
         let cluster = RedisCluster::start(&[]).await;
         let urls: Vec<_> = cluster.nodes.iter().map(|node| node.url()).collect();
         // By default the client meets TRYAGAIN with minutes of retries.
         let client = ClusterClient::builder(urls.clone()).min_retry_wait(1).max_retry_wait(10);
         let client = client.connection_timeout(Duration::from_secs(30)).build().unwrap();
-        let store = RedisStore::new(client.get_async_connection().await.unwrap()).await;
+        let store = match is_own {
+            true => RedisStore::connect_cluster(urls.clone()).await.unwrap(),
+            false => RedisStore::new(client.get_async_connection().await.unwrap()).await.unwrap(),
+        };
         let ids = (0..).map(id).filter(|id| Sha256::digest(id.as_str())[0] == 0).take(20).collect();
         let slot: usize = redis_call(&urls[0], ("CLUSTER", "KEYSLOT", "{00}")).await;
         let owner = [5460, 10922].iter().filter(|&&last| slot > last).count();
@@ -75,8 +79,10 @@ impl Move {
 
 #[tokio::test]
 async fn a_listing_while_a_slot_moves_is_whole_and_unlists_nothing() {
-    for moved_first in ["*{00}:unsettled", "*{00}:r:*[0-4]"] {
-        let slot = Move::new().await;
+    let (index, records) = ("*{00}:unsettled", "*{00}:r:*[0-4]");
+    for (moved_first, is_own) in [(index, false), (records, false), (index, true), (records, true)]
+    {
+        let slot = Move::new(is_own).await;
         for id in &slot.ids {
             insert(&slot.store, id, claim()).await;
         }
@@ -91,7 +97,7 @@ async fn a_listing_while_a_slot_moves_is_whole_and_unlists_nothing() {
 /// Each record had an expiry before it was written again, so the purge has to look at it.
 #[tokio::test]
 async fn a_purge_while_a_slot_moves_unlists_no_live_record() {
-    let slot = Move::new().await;
+    let slot = Move::new(false).await;
     for id in &slot.ids {
         insert(&slot.store, id, done(AT_ONCE)).await;
         eventually("it expired", async || slot.store.read(id).await.unwrap().is_none()).await;
@@ -103,4 +109,21 @@ async fn a_purge_while_a_slot_moves_unlists_no_live_record() {
     slot.finish().await;
     assert_eq!(slot.store.purge().await.unwrap(), 0);
     assert_eq!(slot.listed(false).await, Some(20));
+}
+
+#[tokio::test]
+async fn writes_follow_a_slot_that_has_moved_and_a_repair_meanwhile_unlists_nothing() {
+    let slot = Move::new(true).await;
+    let mut versions = Vec::new();
+    for id in &slot.ids {
+        versions.push(insert(&slot.store, id, claim()).await);
+    }
+    slot.begin("*{00}:r:*[0-4]").await;
+    assert_eq!(due(&slot.store, 100).await.len(), 20);
+    slot.finish().await;
+    assert_eq!(due(&slot.store, 100).await.len(), 20);
+    for (id, version) in slot.ids.iter().zip(versions) {
+        replace(&slot.store, id, version, done(None)).await;
+    }
+    assert_eq!(slot.listed(true).await, Some(0));
 }

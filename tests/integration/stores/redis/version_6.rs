@@ -50,6 +50,6 @@ impl ConnectionLike for Reworded {
 #[tokio::test]
 async fn out_of_memory_is_a_full_store_and_not_an_outage() {
     let server = RedisServer::start(&["--maxmemory", "1"]);
-    let store = RedisStore::new(Reworded(redis_connection(&server.url()).await)).await;
+    let store = RedisStore::new(Reworded(redis_connection(&server.url()).await)).await.unwrap();
     assert!(store.insert(&id("new"), &claim()).await.unwrap_err().is_full());
 }
