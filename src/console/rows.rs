@@ -65,7 +65,7 @@ impl Pile {
     /// Where a group's records are counted if they have not been read.
     fn of_group(group: Group) -> Self {
         match group {
-            Group::InFlight => Self::Running,
+            Group::InFlight | Group::Part => Self::Running,
             Group::Unknown => Self::Unknown,
             Group::Interrupted => Self::Retrying,
             Group::Abandoned => Self::Abandoned,

@@ -15,6 +15,7 @@ use super::{
     audit::Event,
     execution::{Execution, Reported, Work},
     limits::{Buffer, Permit},
+    parts,
     recovery::reconciler,
     single_flight::{Leader, Role},
     telemetry,
@@ -25,6 +26,7 @@ use crate::{
     model::{
         data::{Data, Phase, Resumable},
         end::Outcome,
+        parts::MAX_INLINE_REQUEST,
         record::{Reading, Record},
         rejections,
         request::Request,
@@ -61,9 +63,14 @@ pub(crate) enum Admitted<T> {
     Replay(Box<Record>, Bytes),
 }
 
-/// Reads the record where that is nearly free, which spares an identical retry its fingerprint.
-pub(super) async fn first_reading(engine: &Engine, id: &RecordId) -> Result<Reading, Rejection> {
-    if engine.records().reads_are_cheap() {
+/// Reads the record where that is nearly free, or where the content is large. This spares an identical retry
+/// its fingerprint, and the part that would keep its request.
+pub(super) async fn first_reading(
+    engine: &Engine,
+    id: &RecordId,
+    content_size: usize,
+) -> Result<Reading, Rejection> {
+    if engine.records().reads_are_cheap() || content_size > MAX_INLINE_REQUEST {
         engine.records().read(id).await
     } else {
         Ok(Reading::NotRead)
@@ -109,6 +116,11 @@ pub(super) async fn admit<W: Work>(
         operation.reading = match decision.verdict() {
             Verdict::ReplaySafe if lost_races == MAX_LOST_RACES => {
                 return Err(rejections::in_flight());
+            }
+            Verdict::ReplaySafe if operation.reading.lacks_parts() => {
+                let _permit = engine.permit(operation.id.scope())?;
+                let reading = mem::replace(&mut operation.reading, Reading::NotRead);
+                Box::pin(parts::complete(engine.records(), reading)).await?
             }
             Verdict::ReplaySafe => match engine.permit(operation.id.scope()) {
                 Ok(permit) => {

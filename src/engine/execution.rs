@@ -142,7 +142,7 @@ impl Execution {
                 self.leader.share(&reading);
                 // The caller may claim again at once, and needs the permit for that.
                 drop(self.permit);
-                return caller.send(match reading {
+                caller.send(match reading {
                     Ok(reading) => Reported::LostRace(Box::new((work, reading))),
                     Err(rejection) => {
                         // The caller reads what is left of an upload, if the work has let go of it.
@@ -150,6 +150,7 @@ impl Execution {
                         Reported::Rejected(rejection)
                     }
                 });
+                return Box::pin(hold.remove_own_parts()).await;
             }
             Err(error) => {
                 let may_have_landed = !error.changed_nothing();
@@ -192,6 +193,9 @@ pub(super) async fn perform<W: Work>(attempt: &Attempt, work: W, mut caller: Cal
     // The caller does not wait while a write that has failed is retried.
     if let Some(write) = settled.unwritten {
         Box::pin(attempt.hold().keep_writing(*write)).await;
+    }
+    if attempt.hold().has_spent_parts() {
+        Box::pin(attempt.hold().remove_spent_parts()).await;
     }
     outcome
 }

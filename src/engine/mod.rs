@@ -10,6 +10,7 @@ pub mod job;
 pub(crate) mod limits;
 mod observing;
 pub mod operator;
+mod parts;
 mod records;
 mod recovery;
 pub(crate) mod routes;
@@ -322,7 +323,7 @@ impl Engine {
     }
 
     /// Counts bytes that cannot be turned away any more, for as long as the result lives.
-    fn count_as_buffered(&self, scope: &str, bytes: Bytes) -> Bytes {
+    pub(crate) fn count_as_buffered(&self, scope: &str, bytes: Bytes) -> Bytes {
         if Buffer::is_needed_for(bytes.len()) { self.buffer(scope).hold(bytes) } else { bytes }
     }
 
@@ -407,8 +408,9 @@ impl Engine {
     pub(crate) fn first_reading(
         &self,
         id: &RecordId,
+        content_size: usize,
     ) -> impl Future<Output = Result<Reading, Rejection>> {
-        admission::first_reading(self, id)
+        admission::first_reading(self, id, content_size)
     }
 
     pub(crate) fn admit<W: Work>(

@@ -216,6 +216,7 @@ impl Records {
             data: data.clone(),
             schedule: Some(schedule),
             keys: self.keys.clone(),
+            merged_steps: Default::default(),
         }))
     }
 

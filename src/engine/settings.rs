@@ -54,7 +54,7 @@ impl Default for Settings {
             max_operations: 65_536,
             max_buffered_bytes: 512 << 20,
             max_response_size: 4 << 20,
-            journal_limits: JournalLimits { steps: 256, bytes: 256 << 10 },
+            journal_limits: JournalLimits { steps: 100_000, bytes: 16 << 20 },
             deadline: None,
             takes_steps: Endpoints::default(),
             is_observing: false,
@@ -239,7 +239,7 @@ impl Engine {
     }
 
     /// How many steps one operation may have, and how many bytes their names and values may take. The
-    /// default is 256 and 256 KiB. All of them are written again with each step.
+    /// default is 100,000 and 16 MiB. An attempt holds all of them in memory.
     #[track_caller]
     pub fn journal_limits(self, steps: usize, bytes: usize) -> Self {
         assert!(steps > 0 && bytes > 0, "the journal's limits must not be zero");

@@ -198,11 +198,19 @@ impl Timer {
         }
     }
 
-    pub(super) fn step_ended(&self, _attempt: &Attempt, _name: &str, _state: StepState) {
+    pub(super) fn step_ended(
+        &self,
+        _attempt: &Attempt,
+        _name: &crate::model::journal::Name,
+        _state: StepState,
+    ) {
         #[cfg(feature = "metrics")]
         {
             let routes = _attempt.hold().engine().routes();
-            let (route, step) = routes.labels(_attempt.route().unwrap_or_default(), _name);
+            // The items of a list share their labels.
+            let list = _name.item().split_once('[').map(|(list, _)| format!("{list}[]/"));
+            let step = list.unwrap_or_default() + _name.own();
+            let (route, step) = routes.labels(_attempt.route().unwrap_or_default(), &step);
             let state = _state.as_str();
             metrics::histogram!("idempotency_step_seconds", "route" => route, "step" => step, "state" => state)
                 .record(self.started.elapsed());

@@ -71,9 +71,9 @@ pub struct KeepRequests {
 }
 
 impl KeepRequests {
-    /// The defaults: requests of up to 64 KiB, and 24 tries.
+    /// The defaults: every request within the body limit, and 24 tries.
     pub fn new() -> Self {
-        Self { headers: Vec::new(), max_size: 64 << 10, caller: None, max_tries: 24 }
+        Self { headers: Vec::new(), max_size: usize::MAX, caller: None, max_tries: 24 }
     }
 
     /// Keeps a header that only looks like a credential, such as `x-page-token`. So are those that give
@@ -109,8 +109,8 @@ impl KeepRequests {
         self
     }
 
-    /// The most bytes that are kept of one request, which are written again with each step. A larger
-    /// request runs with a warning in the log, and only its client can resume it.
+    /// The most bytes that are kept of one request. A larger request runs with a warning in the log, and
+    /// only its client can resume it.
     pub fn max_size(mut self, bytes: usize) -> Self {
         self.max_size = bytes;
         self

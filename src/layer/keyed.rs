@@ -105,7 +105,7 @@ where
 {
     let incoming = &mut handler.request;
     let config = incoming.config.clone();
-    let reading = config.engine.first_reading(&id).await?;
+    let reading = config.engine.first_reading(&id, incoming.weight()).await?;
     let request = incoming.describe(&id, reading.request()).await?;
     let outer = incoming.head.extensions.get::<Attempt>().cloned();
     let is_locked_outside = outer.as_ref().is_some_and(|it| nesting::is_locked_by(it, &id));

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | Start | [`tutorial`], [`glossary`] |
 //! | Protect routes | [`layer_order`], [`keys`], [`stores`], [`drivers`] |
-//! | Survive a crash | [`outcomes`], [`steps`], [`waiting`], [`undoing`], [`transactions`], [`testing`] |
+//! | Survive a crash | [`outcomes`], [`steps`], [`waiting`], [`undoing`], [`many_items`], [`transactions`], [`testing`] |
 //! | Fit a protocol | [`grpc`], [`streams`], [`webhooks_and_queues`], [`recipes`], [`dialects`], [`client`] |
 //! | Go live | [`security`], [`rollout`], [`runbook`] |
 //! | Look something up | [`configuration`], [`errors`], [`decisions`], [`guarantees`] |
@@ -42,6 +42,7 @@ pages! {
     guarantees: "guarantees.md";
     keys: "keys.md";
     layer_order: "layer-order.md";
+    many_items: "many-items.md" needs "axum";
     outcomes: "outcomes.md";
     recipes: "recipes.md";
     rollout: "rollout.md";

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::{
     data::{Data, Doubt, Phase},
     journal::{Journal, Kind, Progress, Step, Waiting},
+    parts::Parts,
     request::{CallerDigest, Extras, Protocol, Request},
     schedule::{Change, Group, Schedule},
     trace::TraceParent,
@@ -23,6 +24,15 @@ use crate::{
 };
 
 const FORMAT_VERSION: u8 = 1;
+
+/// The first byte of a part of a journal.
+const PART: u8 = 5;
+
+/// No attempt writes as many parts, and a damaged number must not keep their remover busy for ever.
+const MAX_PARTS: u32 = 1 << 20;
+
+/// How many steps a finished operation remembers, since every retry reads them.
+const MAX_HISTORY: usize = 256;
 
 /// The retention that never ends. Any other is stored as this plus its milliseconds.
 const FOR_EVER: u64 = 1;
@@ -59,6 +69,7 @@ mod field {
     pub(super) const STOPPED_BECAUSE: u64 = 31;
     pub(super) const SCHEDULE: u64 = 32;
     pub(super) const HISTORY: u64 = 34;
+    pub(super) const SPENT_PARTS: u64 = 35;
 }
 
 mod schedule_field {
@@ -84,6 +95,13 @@ mod journal_field {
     pub(super) const DEADLINE: u64 = 10;
     pub(super) const WAKES_AT: u64 = 11;
     pub(super) const INTERIM: u64 = 12;
+    pub(super) const PARTS: u64 = 13;
+}
+
+mod parts_field {
+    pub(super) const WRITER: u64 = 1;
+    pub(super) const START: u64 = 2;
+    pub(super) const END: u64 = 3;
 }
 
 mod step_field {
@@ -100,6 +118,7 @@ mod step_field {
     pub(super) const IS_ACROSS_SCOPES: u64 = 11;
     pub(super) const DEADLINE: u64 = 12;
     pub(super) const NEXT_POLL: u64 = 13;
+    pub(super) const ITEM_LEN: u64 = 14;
 }
 
 mod state {
@@ -195,6 +214,7 @@ pub(crate) fn encode(data: &Data, schedule: &Schedule, version: Version) -> Byte
     if let Some(history) = &data.history {
         out.bytes(field::HISTORY, history);
     }
+    encode_parts(&data.spent_parts, field::SPENT_PARTS, &mut out);
     if let Some(extras) = &request.extras {
         encode_extras(extras, &mut out);
     }
@@ -263,6 +283,7 @@ pub(crate) fn decode(
     let (mut settled_by, mut redacted_attempt, mut extras) = (None, 0, None::<Box<Extras>>);
     let (mut is_correctable, mut stopped_because, mut history) = (false, None, None);
     let (mut credentials, mut schedule, mut unknown_fields) = (None, None, Vec::new());
+    let mut spent_parts = Parts::default();
     while let Some(next) = Field::next(&mut input)? {
         match next.number {
             field::STATE => state = next.as_number()?,
@@ -288,6 +309,7 @@ pub(crate) fn decode(
             field::RETENTION => retention = next.as_number::<u64>()?,
             field::JOURNAL => journal = Some(decode_journal(&bytes.slice_ref(next.as_bytes()?))?),
             field::HISTORY => history = Some(next.as_bytes()?.into()),
+            field::SPENT_PARTS => decode_parts(next.as_bytes()?, &mut spent_parts)?,
             field::CALLER => extras.get_or_insert_default().caller = Some(sender(&next)?),
             field::CREDENTIALS => credentials = Some(sender(&next)?),
             field::REQUEST_ID => {
@@ -360,6 +382,7 @@ pub(crate) fn decode(
         note,
         resource_id,
         journal,
+        spent_parts,
         history,
         settled_by,
         // Version 0.1.0 kept this field when it started another attempt.
@@ -453,7 +476,8 @@ fn position<T: PartialEq>(all: &[T], value: T) -> u64 {
 
 fn encode_journal(journal: &Journal, attempt: u32) -> Bytes {
     let kept_len = journal.kept_request.as_ref().map_or(0, Bytes::len);
-    let mut out = Writer::with_capacity(16 + kept_len + journal.size() + 40 * journal.steps.len());
+    let steps_len: usize = journal.steps.iter().map(|step| 40 + step.size()).sum();
+    let mut out = Writer::with_capacity(16 + kept_len + steps_len);
     out.number(journal_field::ATTEMPT, attempt.into())
         .number(journal_field::HAS_BEGUN, journal.has_begun.into())
         .number(journal_field::FINISHER_TRIES, journal.finisher_tries.into())
@@ -468,6 +492,7 @@ fn encode_journal(journal: &Journal, attempt: u32) -> Bytes {
         Course::Undoing(reply) => (3, reply.as_ref()),
     };
     out.number(journal_field::COURSE, course);
+    encode_parts(&journal.parts, journal_field::PARTS, &mut out);
     for step in &journal.steps {
         out.bytes(journal_field::STEP, encode_step(step));
     }
@@ -483,10 +508,58 @@ fn encode_journal(journal: &Journal, attempt: u32) -> Bytes {
     out.finish()
 }
 
-/// A journal of only `steps`, without their values and topics.
-pub(crate) fn encode_history(steps: &[Step]) -> Box<[u8]> {
-    let mut out = Writer::with_capacity(40 * steps.len());
-    for step in steps {
+/// A part is a journal that is framed, so that one which is cut short is unreadable.
+pub(crate) fn encode_part(content: &Journal) -> Bytes {
+    let journal = encode_journal(content, 0);
+    let mut out = Writer::with_capacity(8 + journal.len());
+    out.raw(&[PART]).bytes(field::JOURNAL, journal);
+    out.finish()
+}
+
+pub(crate) fn decode_part(bytes: &Bytes) -> Result<Journal, Malformed> {
+    const NO_PART: Malformed = Malformed("it is not a part of a journal");
+    let Some((&PART, mut input)) = bytes.split_first() else { return Err(NO_PART) };
+    let framed = Field::next(&mut input)?.filter(|it| it.number == field::JOURNAL);
+    let framed = framed.filter(|_| input.is_empty()).ok_or(NO_PART)?;
+    let (content, _) = decode_journal(&bytes.slice_ref(framed.as_bytes()?))?;
+    let is_empty = content.steps.is_empty() && content.kept_request.is_none();
+    if is_empty { Err(NO_PART) } else { Ok(content) }
+}
+
+fn encode_parts(parts: &Parts, field: u64, out: &mut Writer) {
+    for (writer, numbers) in &parts.0 {
+        let mut range = Writer::with_capacity(24);
+        range
+            .number(parts_field::WRITER, writer.to_bits())
+            .number(parts_field::START, numbers.start.into())
+            .number(parts_field::END, numbers.end.into());
+        out.bytes(field, range.finish());
+    }
+}
+
+/// Adds one range to `parts`.
+fn decode_parts(mut input: &[u8], parts: &mut Parts) -> Result<(), Malformed> {
+    let (mut writer, mut numbers) = (0, 0..0);
+    while let Some(next) = Field::next(&mut input)? {
+        match next.number {
+            parts_field::WRITER => writer = next.as_number()?,
+            parts_field::START => numbers.start = next.as_number()?,
+            parts_field::END => numbers.end = next.as_number()?,
+            _ => return Err(Malformed("a range of parts has an unknown field")),
+        }
+    }
+    if numbers.is_empty() || numbers.end > MAX_PARTS {
+        return Err(Malformed("a range of parts is empty or too long"));
+    }
+    parts.0.push((Version::from_bits(writer), numbers));
+    Ok(())
+}
+
+/// A journal of only the last steps of `journal`, without their values and topics.
+pub(crate) fn encode_history(journal: &Journal) -> Box<[u8]> {
+    let kept = journal.step_count().min(MAX_HISTORY);
+    let mut out = Writer::with_capacity(40 * kept);
+    for step in journal.all_steps().skip(journal.step_count() - kept) {
         let mut step = Step { wait: None, ..step.clone() };
         // An empty value says that no signal has ended a wait.
         if let Progress::Finished(value) = &mut step.progress
@@ -519,6 +592,7 @@ fn encode_step(step: &Step) -> Bytes {
         Kind::Transaction => 4,
         Kind::Read => 5,
         Kind::Wait => 6,
+        Kind::List => 7,
     };
     let progress = match &step.progress {
         Progress::NotApplied => 1,
@@ -533,6 +607,7 @@ fn encode_step(step: &Step) -> Bytes {
         Progress::ValueLost => 4,
     };
     out.bytes(step_field::NAME, &step.name)
+        .number(step_field::ITEM_LEN, step.item_len as u64)
         .number(step_field::KIND, kind)
         .number(step_field::PROGRESS, progress)
         .number(step_field::STARTED_AT, step.started_at)
@@ -572,6 +647,7 @@ fn decode_journal(bytes: &Bytes) -> Result<(Journal, u32), Malformed> {
             journal_field::DEADLINE => journal.deadline = next.as_number::<u64>()?.checked_sub(1),
             journal_field::WAKES_AT => journal.wakes_at = next.as_number::<u64>()?.checked_sub(1),
             journal_field::INTERIM => journal.interim = Some(bytes.slice_ref(next.as_bytes()?)),
+            journal_field::PARTS => decode_parts(next.as_bytes()?, &mut journal.parts)?,
             _ => return Err(Malformed("its journal has an unknown field")),
         }
     }
@@ -586,12 +662,13 @@ fn decode_journal(bytes: &Bytes) -> Result<(Journal, u32), Malformed> {
 }
 
 fn decode_step(bytes: &Bytes) -> Result<Step, Malformed> {
-    let (mut name, mut value, mut input) = ("", None, &bytes[..]);
+    let (mut name, mut item_len, mut value, mut input) = ("", 0, None, &bytes[..]);
     let (mut kind, mut progress, mut started_at, mut finished_at, mut stopped_at) = (0, 0, 0, 0, 0);
     let (mut is_undo, mut spent_keys, mut wait) = (false, 0, None::<Box<Waiting>>);
     while let Some(next) = Field::next(&mut input)? {
         match next.number {
             step_field::NAME => name = next.as_str()?,
+            step_field::ITEM_LEN => item_len = next.as_number()?,
             step_field::KIND => kind = next.as_number::<u64>()?,
             step_field::PROGRESS => progress = next.as_number::<u64>()?,
             step_field::VALUE => value = Some(bytes.slice_ref(next.as_bytes()?)),
@@ -619,6 +696,7 @@ fn decode_step(bytes: &Bytes) -> Result<Step, Malformed> {
         4 => Kind::Transaction,
         5 => Kind::Read,
         6 => Kind::Wait,
+        7 => Kind::List,
         _ => return Err(Malformed("a step's kind is missing or unknown")),
     };
     let progress = match (progress, value) {
@@ -628,9 +706,13 @@ fn decode_step(bytes: &Bytes) -> Result<Step, Malformed> {
         (4, None) => Progress::ValueLost,
         _ => return Err(Malformed("a step's progress is missing or unknown")),
     };
+    if !name.is_char_boundary(item_len) {
+        return Err(Malformed("a step's item is no part of its name"));
+    }
     let finished_at = (finished_at != 0).then_some(finished_at);
     Ok(Step {
         name: name.to_owned(),
+        item_len,
         kind,
         progress,
         started_at,

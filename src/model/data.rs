@@ -8,6 +8,7 @@ use super::{
     codec::{encode_history, statuses_of},
     end::Outcome,
     journal::{Journal, Kind, Progress, Step},
+    parts::Parts,
     request::Request,
     undo::{Cancellation, Course},
 };
@@ -36,7 +37,9 @@ pub(crate) struct Data {
     pub(crate) resource_id: Option<String>,
     /// Only an unfinished operation that was claimed as resumable has one.
     pub(crate) journal: Option<Box<Journal>>,
-    /// The names and times of a finished operation's steps. They stay encoded, since no retry reads them.
+    /// The parts of a journal that has been dropped. They are removed once the store has this record.
+    pub(crate) spent_parts: Parts,
+    /// The names and times of a finished operation's last steps. They stay encoded, since no retry reads them.
     pub(crate) history: Option<Box<[u8]>>,
     /// The operator or the reconciler that last said what became of an attempt.
     pub(crate) settled_by: Option<Box<str>>,
@@ -170,6 +173,7 @@ impl Data {
             note: None,
             resource_id: None,
             journal: None,
+            spent_parts: Parts::default(),
             history: None,
             settled_by: None,
             is_redacted: false,
@@ -184,16 +188,22 @@ impl Data {
         &mut self,
         Terms { owner, lease, reconciler, retention, resumable }: Terms,
     ) {
+        if !self.phase.is_unsettled() {
+            self.spent_parts = Parts::default();
+        }
         self.phase = Phase::InFlight { owner, lease };
         self.attempts = self.attempts.saturating_add(1);
         (self.reconciler, self.retention, self.is_redacted) = (reconciler, Some(retention), false);
         // What a finished step has said is not said again.
         if !self.has_begun_steps() {
-            (self.note, self.resource_id, self.journal) = (None, None, None);
+            (self.note, self.resource_id) = (None, None);
+            self.drop_journal();
         }
         if let Some(Resumable { kept_request, is_by_finisher }) = resumable {
             let journal = self.journal.get_or_insert_default();
-            journal.kept_request = journal.kept_request.take().or(kept_request);
+            if !journal.has_kept_request() {
+                journal.kept_request = kept_request;
+            }
             (journal.wakes_at, journal.interim) = (None, None);
             if is_by_finisher {
                 self.count_finisher_try();
@@ -230,11 +240,14 @@ impl Data {
                 (self.phase, self.resource_id) = (Phase::Failed, None);
             }
         }
-        if let (Phase::Committed(_) | Phase::Cancelled, [_, ..]) = (&self.phase, self.steps()) {
-            self.history = Some(encode_history(self.steps()));
+        if let (Phase::Committed(_) | Phase::Cancelled, Some(journal)) =
+            (&self.phase, &self.journal)
+        {
+            self.history = (journal.step_count() > 0).then(|| encode_history(journal));
         }
         if !self.phase.is_unsettled() {
-            (self.journal, self.stopped_because) = (None, None);
+            self.stopped_because = None;
+            self.drop_journal();
         }
     }
 
@@ -263,7 +276,8 @@ impl Data {
         if self.has_begun_steps() {
             self.phase = Phase::Interrupted;
         } else {
-            (self.phase, self.journal) = (Phase::Released, None);
+            self.phase = Phase::Released;
+            self.drop_journal();
         }
     }
 
@@ -296,8 +310,21 @@ impl Data {
 
 /// A record with a journal.
 impl Data {
+    /// Those that are in the record itself, as every unfinished one is.
     pub(crate) fn steps(&self) -> &[Step] {
         self.journal.as_ref().map_or(&[], |journal| &journal.steps)
+    }
+
+    pub(crate) fn drop_journal(&mut self) {
+        if let Some(journal) = self.journal.take() {
+            self.spent_parts.append(journal.parts);
+        }
+    }
+
+    /// Every part that is known of, for whoever removes the record.
+    pub(crate) fn into_parts(mut self) -> Parts {
+        self.drop_journal();
+        self.spent_parts
     }
 
     pub(crate) fn has_begun_steps(&self) -> bool {
@@ -307,7 +334,7 @@ impl Data {
     /// Whether the operation ends with a stored answer, also if its client never comes back.
     pub(crate) fn is_accepted(&self) -> bool {
         let journal = self.journal.as_ref();
-        journal.is_some_and(|it| it.is_accepted && it.has_begun && it.kept_request.is_some())
+        journal.is_some_and(|it| it.is_accepted && it.has_begun && it.has_kept_request())
     }
 
     pub(crate) fn accept(&mut self) {
@@ -371,12 +398,15 @@ impl Data {
         }
     }
 
-    /// Takes an operator's word on the step at `position`: its value, or `None` if it did not happen.
-    pub(crate) fn settle_step(&mut self, position: usize, value: Option<Bytes>, now: u64) {
-        let name = self.steps()[position].name.clone();
+    /// Takes an operator's word on the step `name`: its value, or `None` if it did not happen.
+    pub(crate) fn settle_step(&mut self, name: &str, value: Option<Bytes>, now: u64) {
+        // A part never changes, so a copy in the record takes the place of a step there.
+        if let Some(journal) = self.journal.as_mut().filter(|it| it.position(name).is_none()) {
+            journal.steps.extend(journal.archive.step(name).cloned());
+        }
         match value {
-            Some(value) => self.finish_step(&name, Some(value), now),
-            None => self.set_progress(&name, Progress::NotApplied),
+            Some(value) => self.finish_step(name, Some(value), now),
+            None => self.set_progress(name, Progress::NotApplied),
         }
         self.wake();
         if self.phase == Phase::Unconfirmed(Doubt::StepInDoubt) && self.blocking_step().is_none() {
@@ -425,8 +455,10 @@ impl Data {
     /// Records that a step has had its effect, with its value unless that is lost. An operation that
     /// is getting somewhere starts its counts of failures and tries afresh.
     pub(crate) fn finish_step(&mut self, name: &str, value: Option<Bytes>, now: u64) {
-        let latest = self.steps().iter().filter_map(|step| step.finished_at).max();
-        let now = now.max(latest.unwrap_or(0).saturating_add(1));
+        let archived = self.journal.as_ref().map_or(0, |it| it.archive.last_finished_at());
+        let latest =
+            self.steps().iter().filter_map(|step| step.finished_at).fold(archived, u64::max);
+        let now = now.max(latest.saturating_add(1));
         let Some(step) = self.step_mut(name) else { return };
         step.progress = value.map_or(Progress::ValueLost, Progress::Finished);
         // A step that an operator gives another value keeps its place in the order.
@@ -442,12 +474,12 @@ impl Data {
     /// expired. The finisher would then repeat their steps, with nobody asking.
     pub(crate) fn note_vanishing(&mut self) {
         if !matches!(self.phase, Phase::InFlight { .. }) {
-            self.journal.iter_mut().for_each(|journal| journal.kept_request = None);
+            self.journal.iter_mut().for_each(|journal| journal.drop_kept_request());
         }
     }
 
     pub(crate) fn step(&self, name: &str) -> Option<&Step> {
-        self.steps().iter().find(|step| step.name == name)
+        self.journal.as_ref()?.step(name)
     }
 
     fn step_mut(&mut self, name: &str) -> Option<&mut Step> {
@@ -555,7 +587,8 @@ mod tests {
             });
             if has_begun {
                 let journal = data.journal.as_mut().unwrap();
-                crate::model::plan::enter(journal, &Default::default(), "a", Kind::Repeatable, 1);
+                let name = crate::model::journal::Name::new("", "a");
+                crate::model::plan::enter(journal, &Default::default(), &name, Kind::Repeatable, 1);
             }
             end(&mut data, change, &reply);
             assert_eq!(

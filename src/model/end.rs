@@ -116,7 +116,7 @@ pub(crate) fn end(
     }
     match (&visits.halt, end.outcome) {
         (Some(Halt { cause: Cause::Waiting, .. }), Outcome::Interrupted)
-            if visits.failed.is_none() =>
+            if visits.failed().is_none() =>
         {
             return End { outcome: Outcome::Waiting, answer: Answer::Unfinished, cause: None };
         }
@@ -128,7 +128,7 @@ pub(crate) fn end(
     }
     let is_a_no = ending.exit != Exit::Success && !ending.is_inconclusive;
     if is_a_no
-        && journal.kept_request.is_some()
+        && journal.has_kept_request()
         && end.outcome != Outcome::Interrupted
         && let Answer::Own = end.answer
     {
@@ -137,9 +137,9 @@ pub(crate) fn end(
     if let (Outcome::Interrupted, Answer::Own) = (end.outcome, &end.answer) {
         // A client that is told 422 pays another way, and then the finisher pays too.
         if !ending.is_inconclusive {
-            end.answer = Answer::Instead(rejections::interrupted(visits.failed.as_deref()));
+            end.answer = Answer::Instead(rejections::interrupted(visits.failed()));
         }
-        end.cause = Some(match &visits.failed {
+        end.cause = Some(match visits.failed() {
             Some(step) => format!("its step {step:?} failed").into(),
             None => doubt_after(ending.exit).as_str().into(),
         });
@@ -229,7 +229,7 @@ fn with_steps(ending: Ending, marks: Marks, journal: &Journal, visits: &Visits) 
     let outcome = by_the_answer(Mode::Resumable, ending, marks);
     let is_turned_down =
         outcome == Outcome::Refused && journal.first_effect_step().is_none() && !marks.has_begun;
-    if visits.has_outlived_handler && (visits.handles > 0 || visits.failed.is_some())
+    if visits.has_outlived_handler && (visits.handles > 0 || visits.failed().is_some())
         || visits.has_failed_in_a_task && ending.exit == Exit::Success
     {
         let rejection = rejections::detached();
@@ -240,7 +240,7 @@ fn with_steps(ending: Ending, marks: Marks, journal: &Journal, visits: &Visits) 
     // A check before the steps may pass in one attempt, and refuse in the next, after the charge.
     if let Some(step) = visits.missed(journal)
         && (outcome.stores_reply()
-            || !says_unknown && !ending.is_inconclusive && visits.failed.is_none())
+            || !says_unknown && !ending.is_inconclusive && visits.failed().is_none())
     {
         return End::halted(Outcome::Interrupted, &Halt::new(&step.name, Cause::NotReached));
     }
@@ -255,9 +255,9 @@ fn with_steps(ending: Ending, marks: Marks, journal: &Journal, visits: &Visits) 
         // After the charge, `?` turns a step's unique violation into a 409. That is no decision to stop.
         Outcome::Committed(_)
             if ending.exit != Exit::Success
-                && visits.failed.is_some()
+                && visits.failed().is_some()
                 && stated(ending, marks).is_none()
-                && journal.steps.iter().any(Step::may_have_effect) =>
+                && journal.all_steps().any(Step::may_have_effect) =>
         {
             Outcome::Interrupted
         }

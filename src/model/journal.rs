@@ -2,12 +2,17 @@
 
 use std::{
     fmt,
+    ops::Deref,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use bytes::Bytes;
 
-use super::undo::Course;
+use super::{
+    parts::{Archive, Parts},
+    undo::Course,
+};
 use crate::timing::time_of;
 
 /// The part of a record that lets another attempt go on where one stopped.
@@ -15,10 +20,13 @@ use crate::timing::time_of;
 pub(crate) struct Journal {
     /// Whether a step has begun, or may have. From then on the key is bound to its content.
     pub(crate) has_begun: bool,
-    /// In the order in which they first began. Only one that has had no effect is ever removed.
+    /// Those that are in the record, in the order in which they first began. Every unfinished step is here.
     pub(crate) steps: Vec<Step>,
-    /// What the finisher needs to send the request again. Only the layer can read it.
+    /// What the finisher needs to send the request again, unless that is in a part. Only the layer can read it.
     pub(crate) kept_request: Option<Bytes>,
+    pub(crate) parts: Parts,
+    /// The steps in those parts, once they have been read. An attempt always has them.
+    pub(crate) archive: Arc<Archive>,
     /// How often the finisher has tried since a step last finished.
     pub(crate) finisher_tries: u32,
     /// Whether a client has been told that the operation is under way, so that it must end with a stored answer.
@@ -39,6 +47,8 @@ pub(crate) struct Journal {
 #[derive(Clone)]
 pub struct Step {
     pub(crate) name: String,
+    /// As in [`Name`].
+    pub(crate) item_len: usize,
     pub(crate) kind: Kind,
     pub(crate) progress: Progress,
     /// In milliseconds since the Unix epoch, by the clock of the process that ran the step.
@@ -50,6 +60,43 @@ pub struct Step {
     /// How many of its keys its receiver has made void.
     pub(crate) spent_keys: u32,
     pub(crate) wait: Option<Box<Waiting>>,
+}
+
+/// The name under which a step is recorded. In an item of a list it starts with that item's, as in
+/// `pay[seller-17]/transfer`. Names are a stored format, since keys are derived from them.
+#[derive(Clone, Debug)]
+pub(crate) struct Name {
+    text: String,
+    item_len: usize,
+}
+
+impl Name {
+    /// `item` is empty for a step of the handler itself.
+    pub(crate) fn new(item: &str, own: &str) -> Self {
+        Self { text: [item, own].concat(), item_len: item.len() }
+    }
+
+    pub(crate) fn item(&self) -> &str {
+        &self.text[..self.item_len]
+    }
+
+    /// What the handler calls it.
+    pub(crate) fn own(&self) -> &str {
+        &self.text[self.item_len..]
+    }
+
+    /// The name of an item of this list. A bracket in its id is doubled, so that no two names run together.
+    pub(crate) fn of_item(&self, id: &impl fmt::Display) -> String {
+        format!("{}[{}]/", self.text, id.to_string().replace(']', "]]"))
+    }
+}
+
+impl Deref for Name {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.text
+    }
 }
 
 /// What a wait pins when it is first reached. Its times are on the operation's clock.
@@ -74,11 +121,13 @@ pub(crate) enum Kind {
     Read,
     /// A wait or a sleep. Its value is empty if no signal has ended it.
     Wait,
+    /// It pins a list, and stands for the steps of its items.
+    List,
 }
 
 impl Kind {
     pub(crate) fn has_effect(self) -> bool {
-        !matches!(self, Self::Read | Self::Wait)
+        !matches!(self, Self::Read | Self::Wait | Self::List)
     }
 
     pub(crate) fn as_str(self) -> &'static str {
@@ -88,6 +137,7 @@ impl Kind {
             Self::Transaction => "transaction",
             Self::Read => "read",
             Self::Wait => "wait",
+            Self::List => "each",
         }
     }
 }
@@ -181,6 +231,18 @@ impl Step {
         self.wait.as_ref()?.topic.as_deref()
     }
 
+    pub(crate) fn item(&self) -> &str {
+        &self.name[..self.item_len]
+    }
+
+    /// What counts against the limit in bytes: its name and its value.
+    pub(crate) fn size(&self) -> usize {
+        match &self.progress {
+            Progress::Finished(value) => self.name.len() + value.len(),
+            _ => self.name.len(),
+        }
+    }
+
     /// The label of its derived key.
     pub(crate) fn key_label(&self) -> String {
         match self.spent_keys {
@@ -236,21 +298,35 @@ impl Journal {
     }
 
     pub(crate) fn step(&self, name: &str) -> Option<&Step> {
-        self.steps.iter().find(|step| step.name == name)
+        self.steps.iter().find(|step| step.name == name).or_else(|| self.archive.step(name))
     }
 
-    /// The first step that is not a read or a wait.
+    /// Those in parts, and then those in the record.
+    pub(crate) fn all_steps(&self) -> impl DoubleEndedIterator<Item = &Step> + Clone {
+        self.archive.steps().iter().chain(&self.steps)
+    }
+
+    pub(crate) fn step_count(&self) -> usize {
+        self.archive.steps().len() + self.steps.len()
+    }
+
+    pub(crate) fn has_item(&self, item: &str) -> bool {
+        self.archive.steps_of(item, 0).chain(&self.steps).any(|step| step.item() == item)
+    }
+
+    /// The first step of a kind that has an effect.
     pub(crate) fn first_effect_step(&self) -> Option<&Step> {
-        self.steps.iter().find(|step| step.kind.has_effect())
+        self.all_steps().find(|step| step.kind.has_effect())
     }
 
     /// The first step that is not a read. A handler without steps cannot end an operation that has one.
     pub(crate) fn first_work(&self) -> Option<&Step> {
-        self.steps.iter().find(|step| step.kind != Kind::Read)
+        self.all_steps().find(|step| step.kind != Kind::Read)
     }
 
     pub(crate) fn finished_steps(&self) -> u32 {
-        self.steps.iter().filter(|step| step.finished_at.is_some()).count() as u32
+        let unfinished = self.steps.iter().filter(|step| step.finished_at.is_none()).count();
+        (self.step_count() - unfinished) as u32
     }
 
     /// Begins a step's entry anew. `now` is in milliseconds.
@@ -266,6 +342,7 @@ impl Journal {
         let (name, started_at) = (name.to_owned(), now);
         let step = Step {
             name,
+            item_len: 0,
             kind,
             progress,
             started_at,
@@ -297,12 +374,7 @@ impl Journal {
         }
     }
 
-    /// What counts against the limit in bytes: the names and the values.
     pub(crate) fn size(&self) -> usize {
-        let size = |step: &Step| match &step.progress {
-            Progress::Finished(value) => step.name.len() + value.len(),
-            _ => step.name.len(),
-        };
-        self.steps.iter().map(size).sum()
+        self.archive.size() + self.steps.iter().map(Step::size).sum::<usize>()
     }
 }

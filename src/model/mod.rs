@@ -3,6 +3,7 @@
 //! | The question | The place |
 //! |---|---|
 //! | What does a record hold, and how can that change? | `data`, `journal`, `request`, `trace` |
+//! | What is kept outside it? | `parts` |
 //! | What does a reading of it say? | `record` |
 //! | May this step run? | `plan` |
 //! | What does the end of an attempt mean? | `end`, from the facts in `ending` |
@@ -16,6 +17,7 @@ pub(crate) mod data;
 pub(crate) mod end;
 pub(crate) mod ending;
 pub(crate) mod journal;
+pub(crate) mod parts;
 pub(crate) mod plan;
 pub(crate) mod record;
 pub(crate) mod rejections;

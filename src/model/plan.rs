@@ -1,6 +1,7 @@
 //! What an attempt does when its handler reaches a step.
 //!
-//! [`plan`] is the only place that decides whether a step may run.
+//! [`plan`] is the only place that decides whether a step may run. The items of a list do not depend on each
+//! other, so a step's order and its failure matter only within its own item.
 
 use std::{
     collections::{BTreeMap, HashMap, HashSet},
@@ -10,7 +11,7 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    journal::{Journal, Kind, Progress, Step},
+    journal::{Journal, Kind, Name, Progress, Step},
     rejections::{Cause, Halt},
 };
 
@@ -34,8 +35,11 @@ pub(crate) struct Visits {
     pub(crate) left: HashSet<String>,
     /// Set once a step has waited in vain for its turn, as after a deploy that reorders the steps.
     pub(crate) is_out_of_order: bool,
-    /// The first step that gave an error, or that the handler dropped before its end.
-    pub(crate) failed: Option<String>,
+    /// The steps and items that gave an error, or that the handler dropped before their end.
+    pub(crate) failures: Vec<Name>,
+    /// For each item, how many of its first steps in parts are [behind](Self::is_past) the handler. It only
+    /// spares each step a look at all the others.
+    pub(crate) passed: HashMap<String, usize>,
     /// How many [`Steps`](crate::Steps) exist, and whether any did once the handler had returned.
     pub(crate) handles: usize,
     pub(crate) has_outlived_handler: bool,
@@ -44,6 +48,8 @@ pub(crate) struct Visits {
     /// How many steps are between their start and their end, and how many wait for their turn to start.
     pub(crate) running: usize,
     pub(crate) held: usize,
+    /// How many branches have come to rest for an undo.
+    pub(crate) resting: usize,
     /// For each wait that has looked in vain, when to look again, and its interim response.
     pub(crate) wakes: BTreeMap<String, (u64, Option<Bytes>)>,
     /// The steps that an undo names.
@@ -56,8 +62,8 @@ pub(crate) struct Visits {
 impl Visits {
     /// Has the step `to` recorded as `from`, unless a handler that did not declare the rename has
     /// already recorded it as `to`.
-    pub(crate) fn rename(&mut self, steps: &[Step], from: String, to: String) {
-        let has = |name: &str| steps.iter().any(|step| step.name == name);
+    pub(crate) fn rename(&mut self, journal: Option<&Journal>, from: String, to: String) {
+        let has = |name: &str| journal.is_some_and(|journal| journal.step(name).is_some());
         let is_anothers = self.dropped.contains(&to) || self.renamed.values().any(|it| *it == to);
         if has(&from) || !has(&to) || is_anothers {
             self.renamed.insert(to, from);
@@ -71,44 +77,90 @@ impl Visits {
 
     /// An undo may follow a step that has failed, and its steps have an order of their own.
     pub(crate) fn begin_undoing(&mut self) {
-        (self.is_undoing, self.failed, self.halt) = (true, None, None);
+        (self.is_undoing, self.halt) = (true, None);
+        (self.failures, self.passed) = Default::default();
         (self.is_out_of_order, self.has_outlived_handler) = (false, false);
     }
 
-    /// A step that may have had an effect, and that the handler has not accounted for. A wait's signal
-    /// counts as one, since it may stand for money.
+    /// The first failure of all.
+    pub(crate) fn failed(&self) -> Option<&str> {
+        self.failures.first().map(|name| &**name)
+    }
+
+    /// The first failure that the steps of `item` could depend on: any but one in another item.
+    fn failed_for(&self, item: &str) -> Option<&Name> {
+        self.failures.iter().find(|it| item.starts_with(it.item()) || it.item().starts_with(item))
+    }
+
+    /// A step that may have had an effect, and that the handler has not accounted for.
     pub(crate) fn missed<'a>(&self, journal: &'a Journal) -> Option<&'a Step> {
-        let counts =
-            |step: &Step| step.may_have_effect() || step.kind == Kind::Wait && step.has_value();
-        journal.steps.iter().find(|step| counts(step) && self.has_not_met(step))
+        journal.all_steps().find(|step| self.has_missed(step))
+    }
+
+    /// The same among the steps of `item`.
+    pub(crate) fn missed_in<'a>(&self, journal: &'a Journal, item: &str) -> Option<&'a Step> {
+        let inline = journal.steps.iter().filter(|step| step.item() == item);
+        self.archived(journal, item).chain(inline).find(|step| self.has_missed(step))
+    }
+
+    /// A wait's signal may stand for money, and a list stands for its items.
+    fn has_missed(&self, step: &Step) -> bool {
+        let is_weighty = matches!(step.kind, Kind::Wait | Kind::List) && step.has_value();
+        (step.may_have_effect() || is_weighty) && self.has_not_met(step)
     }
 
     /// Whether the handler, or its undos once they run, have neither reached nor dropped `step`.
     pub(crate) fn has_not_met(&self, step: &Step) -> bool {
         step.is_undo == self.is_undoing
             && !self.reached.contains(&step.name)
-            && !self.dropped.contains(&step.name)
+            && !self.has_dropped(step)
+    }
+
+    fn has_dropped(&self, step: &Step) -> bool {
+        let is_its_list =
+            |name: &String| step.item().strip_prefix(name).is_some_and(|id| id.starts_with('['));
+        self.dropped.contains(&step.name) || self.dropped.iter().any(is_its_list)
+    }
+
+    /// Whether `step` has returned in this attempt, or never will.
+    fn is_past(&self, step: &Step) -> bool {
+        step.is_undo != self.is_undoing || self.left.contains(&step.name) || self.has_dropped(step)
+    }
+
+    /// Brings [`passed`](Self::passed) up to date for `item`.
+    pub(crate) fn pass(&mut self, journal: &Journal, item: &str) {
+        let more = self.archived(journal, item).take_while(|step| self.is_past(step)).count();
+        if more > 0 {
+            *self.passed.entry(item.to_owned()).or_default() += more;
+        }
+    }
+
+    /// The steps of `item` in parts that may still matter, in the order in which they finished.
+    fn archived<'a>(
+        &self,
+        journal: &'a Journal,
+        item: &str,
+    ) -> impl Iterator<Item = &'a Step> + use<'a> {
+        journal.archive.steps_of(item, self.passed.get(item).copied().unwrap_or(0))
     }
 
     /// Whether the step `name`, which has just finished, would overtake one that finished before it.
     /// An inserted step comes before those by design.
-    pub(crate) fn would_overtake(&self, journal: &Journal, name: &str) -> bool {
+    pub(crate) fn would_overtake(&self, journal: &Journal, name: &Name) -> bool {
         let finished_at = journal.step(name).and_then(|step| step.finished_at);
-        !self.inserted.contains(name) && finished_at.is_some_and(|at| self.is_behind(journal, at))
+        !self.inserted.contains(&**name)
+            && finished_at.is_some_and(|at| self.is_behind(journal, name.item(), at))
     }
 
-    /// Whether a step that finished before `time` has yet to return in this attempt.
+    /// Whether a step of `item` that finished before `time` has yet to return in this attempt.
     ///
     /// Two quotes race, both finish, and the first is booked. If the next attempt got them in the order
     /// in which it polls them, it would name the other.
-    fn is_behind(&self, journal: &Journal, time: u64) -> bool {
-        let is_awaited = |step: &Step| {
-            step.finished_at.is_some_and(|at| at < time)
-                && step.is_undo == self.is_undoing
-                && !self.left.contains(&step.name)
-                && !self.dropped.contains(&step.name)
-        };
-        !self.is_out_of_order && journal.steps.iter().any(is_awaited)
+    fn is_behind(&self, journal: &Journal, item: &str, time: u64) -> bool {
+        let is_earlier = |step: &&Step| step.finished_at.is_some_and(|at| at < time);
+        let inline = journal.steps.iter().filter(is_earlier).filter(|step| step.item() == item);
+        let mut earlier = self.archived(journal, item).take_while(is_earlier).chain(inline);
+        !self.is_out_of_order && earlier.any(|step| !self.is_past(step))
     }
 }
 
@@ -133,29 +185,29 @@ pub(crate) fn plan(
     journal: &Journal,
     visits: &Visits,
     limits: JournalLimits,
-    name: &str,
+    name: &Name,
     kind: Kind,
 ) -> Plan {
+    let (item, failed) = (name.item(), visits.failed_for(name.item()));
+    let is_behind = |time| visits.is_behind(journal, item, time);
     let is_held_up = journal.course.is_back() && !visits.is_undoing && kind != Kind::Read;
-    let start = || match &visits.failed {
+    let start = || match failed {
         _ if is_held_up => Plan::Rest,
-        Some(failed) => Plan::Halt(Cause::AfterFailure(failed.clone())),
+        Some(failed) => Plan::Halt(Cause::AfterFailure(failed.to_string())),
         None => Plan::Run,
     };
     let Some(step) = journal.step(name) else {
         // A step's entry is saved together with those of all steps that began before it. So a step
         // without one comes after every step that has one, unless the handler has changed.
-        let is_in_place = visits.failed.is_none() && !visits.inserted.contains(name);
-        return match visits.missed(journal) {
+        let is_in_place = failed.is_none() && !visits.inserted.contains(&**name);
+        return match visits.missed_in(journal, item) {
             _ if is_held_up => Plan::Rest,
             // It may have lost a race in an earlier attempt, and must not win it now.
-            _ if is_in_place && kind == Kind::Read && visits.is_behind(journal, u64::MAX) => {
-                Plan::WaitForTurn
-            }
+            _ if is_in_place && kind == Kind::Read && is_behind(u64::MAX) => Plan::WaitForTurn,
             Some(missed) if is_in_place && kind != Kind::Read => Plan::WaitFor(missed.name.clone()),
             // A full journal must not keep its effects from being taken back.
             _ if visits.is_undoing => start(),
-            _ if journal.steps.len() >= limits.steps => {
+            _ if journal.step_count() >= limits.steps => {
                 Plan::Halt(Cause::JournalFull(limits.steps, "steps"))
             }
             _ if journal.size() + name.len() > limits.bytes => {
@@ -169,13 +221,14 @@ pub(crate) fn plan(
         (Progress::Finished(_), Kind::Read | Kind::Wait, is) if is != step.kind => {
             Plan::Halt(Cause::KindChanged)
         }
-        (Progress::Finished(_), ..) if visits.is_behind(journal, step.finished_at.unwrap_or(0)) => {
+        (_, was, is) if (was == Kind::List) != (is == Kind::List) => Plan::Halt(Cause::KindChanged),
+        (Progress::Finished(_), ..) if is_behind(step.finished_at.unwrap_or(0)) => {
             Plan::WaitForTurn
         }
         (Progress::Finished(value), ..) => Plan::Recall(value.clone()),
         (Progress::NotApplied, Kind::Read, Kind::Read)
         | (Progress::Begun { .. }, Kind::Wait, Kind::Wait)
-            if visits.is_behind(journal, u64::MAX) =>
+            if is_behind(u64::MAX) =>
         {
             Plan::WaitForTurn
         }
@@ -192,11 +245,37 @@ pub(crate) fn plan(
     }
 }
 
+/// Refuses a list that could not be gone through, before any of its items runs. `size` is that of its JSON.
+pub(crate) fn check_items(
+    journal: &Journal,
+    visits: &Visits,
+    limits: JournalLimits,
+    list: &Name,
+    ids: &[String],
+    size: usize,
+) -> Result<(), Cause> {
+    let mut seen = HashSet::new();
+    if let Some(id) = ids.iter().find(|id| !seen.insert(*id)) {
+        return Err(Cause::RepeatedItem(id.clone()));
+    }
+    // Each item has at least one step, whose name starts with the item's.
+    let names: usize = ids.iter().map(|id| list.of_item(id).len()).sum();
+    if visits.is_undoing {
+        Ok(())
+    } else if journal.step_count() + 1 + ids.len() > limits.steps {
+        Err(Cause::JournalFull(limits.steps, "steps"))
+    } else if journal.size() + list.len() + size + names > limits.bytes {
+        Err(Cause::JournalFull(limits.bytes, "bytes"))
+    } else {
+        Ok(())
+    }
+}
+
 /// Enters a step that is about to run. `now` is in milliseconds.
-pub(crate) fn enter(journal: &mut Journal, visits: &Visits, name: &str, kind: Kind, now: u64) {
+pub(crate) fn enter(journal: &mut Journal, visits: &Visits, name: &Name, kind: Kind, now: u64) {
     let progress = match kind {
         // It has no effect until it commits. Its entry is there for the steps after it.
-        Kind::Transaction | Kind::Read => Progress::NotApplied,
+        Kind::Transaction | Kind::Read | Kind::List => Progress::NotApplied,
         _ => Progress::Begun { stopped_at: None },
     };
     if kind != Kind::Read {
@@ -204,17 +283,20 @@ pub(crate) fn enter(journal: &mut Journal, visits: &Visits, name: &str, kind: Ki
         journal.has_begun = true;
     }
     journal.is_accepted |= kind == Kind::Wait;
-    journal.put(name, kind, progress, now).is_undo = visits.is_undoing;
+    let step = journal.put(name, kind, progress, now);
+    (step.is_undo, step.item_len) = (visits.is_undoing, name.item().len());
 }
 
 /// Before the step `name` is first entered, removes the entries without effect that it has passed by.
 ///
 /// An entry lets its step run without waiting for any other. One that was passed by may be this very
 /// step under another release's name, so it must count as new if it is ever reached again.
-fn forget_skipped(journal: &mut Journal, visits: &Visits, name: &str) {
-    if journal.position(name).is_none() && visits.missed(journal).is_none() {
+fn forget_skipped(journal: &mut Journal, visits: &Visits, name: &Name) {
+    if journal.position(name).is_none() && visits.missed_in(journal, name.item()).is_none() {
         journal.steps.retain(|step| {
-            step.progress != Progress::NotApplied || visits.reached.contains(&step.name)
+            step.progress != Progress::NotApplied
+                || step.item() != name.item()
+                || visits.reached.contains(&step.name)
         });
     }
 }
@@ -236,6 +318,16 @@ mod tests {
     const FINDABLE: Kind = Kind::Once { has_look_up: true };
     const KINDS: [Kind; 4] =
         [Kind::Repeatable, Kind::Once { has_look_up: false }, FINDABLE, Kind::Transaction];
+
+    fn plan(
+        journal: &Journal,
+        visits: &Visits,
+        limits: JournalLimits,
+        name: &str,
+        kind: Kind,
+    ) -> Plan {
+        super::plan(journal, visits, limits, &Name::new("", name), kind)
+    }
 
     fn journal(steps: &[(&str, Kind, Progress)]) -> Journal {
         let mut journal = Journal::default();
@@ -281,7 +373,7 @@ mod tests {
     fn a_rename_keeps_the_new_name_only_where_that_entry_is_the_steps_own() {
         let is_mapped = |names: &[&str], mut visits: Visits| {
             let steps: Vec<_> = names.iter().map(|&name| (name, FINDABLE, BEGUN)).collect();
-            visits.rename(&journal(&steps).steps, "old".into(), "new".into());
+            visits.rename(Some(&journal(&steps)), "old".into(), "new".into());
             visits.renamed.contains_key("new")
         };
         for names in [&[][..], &["old"], &["old", "new"]] {
@@ -301,7 +393,7 @@ mod tests {
         let left = |last| {
             let mut journal =
                 journal(&[("a", FINDABLE, Progress::NotApplied), ("b", FINDABLE, last)]);
-            forget_skipped(&mut journal, &Visits::default(), "new");
+            forget_skipped(&mut journal, &Visits::default(), &Name::new("", "new"));
             journal.steps.len()
         };
         assert_eq!((left(BEGUN), left(Progress::NotApplied)), (2, 0));
@@ -309,12 +401,23 @@ mod tests {
 
     #[test]
     fn no_step_starts_after_one_has_failed_unless_it_had_begun() {
-        let visits = Visits { failed: Some("first".into()), ..Visits::default() };
+        let visits = Visits { failures: vec![Name::new("", "first")], ..Visits::default() };
         let plan = |steps: &[_]| plan(&journal(steps), &visits, LIMITS, "a", Kind::Repeatable);
         let halt = Plan::Halt(Cause::AfterFailure("first".into()));
         assert_eq!(plan(&[]), halt);
         assert_eq!(plan(&[("a", Kind::Repeatable, Progress::NotApplied)]), halt);
         assert_eq!(plan(&[("a", Kind::Repeatable, BEGUN)]), Plan::Run);
+    }
+
+    #[test]
+    fn a_failure_stops_every_new_step_but_those_of_other_items() {
+        let visits = Visits { failures: vec![Name::new("a[1]/", "pay")], ..Visits::default() };
+        let runs = |item| {
+            let name = Name::new(item, "new");
+            super::plan(&Journal::default(), &visits, LIMITS, &name, FINDABLE) == Plan::Run
+        };
+        let items = ["", "a[1]/", "a[1]/b[1]/", "a[12]/", "b[1]/"];
+        assert_eq!(items.map(runs), [false, false, false, true, true]);
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! One reading of a key's record.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::OnceLock,
+    time::{Duration, SystemTime},
+};
 
 use super::{
     codec,
@@ -38,6 +41,10 @@ impl Reading {
             Self::Found(record) => Some(record),
             _ => None,
         }
+    }
+
+    pub(crate) fn lacks_parts(&self) -> bool {
+        self.record().and_then(|it| it.data.journal.as_ref()).is_some_and(|it| it.lacks_parts())
     }
 
     /// The request that the key is bound to.
@@ -86,6 +93,8 @@ pub struct Record {
     /// `None` for a claim, for most settled records, and for what an earlier release has written.
     pub(crate) schedule: Option<Schedule>,
     pub(crate) keys: Keys,
+    /// The steps in the record and in its parts, as [`steps`](Self::steps) gives them.
+    pub(crate) merged_steps: OnceLock<Box<[Step]>>,
 }
 
 /// Where an operation stands.
@@ -117,8 +126,14 @@ impl Record {
         keys: &Keys,
     ) -> Result<Option<Self>, Malformed> {
         let decoded = codec::decode(&keys.open(id, entry.bytes())?, entry.version())?;
-        let record =
-            |(data, schedule)| Self { id: id.clone(), entry, data, schedule, keys: keys.clone() };
+        let record = |(data, schedule)| Self {
+            id: id.clone(),
+            entry,
+            data,
+            schedule,
+            keys: keys.clone(),
+            merged_steps: OnceLock::new(),
+        };
         Ok(decoded.map(record))
     }
 
@@ -402,11 +417,22 @@ impl Record {
     }
 
     /// The steps of a resumable operation that has not ended, in the order in which they began.
+    ///
+    /// A record from a listing leaves out the earlier finished steps of a large journal.
     pub fn steps(&self) -> &[Step] {
-        self.data.steps()
+        match &self.data.journal {
+            Some(journal) if !journal.archive.steps().is_empty() => {
+                self.merged_steps.get_or_init(|| {
+                    let mut steps: Box<[_]> = journal.all_steps().cloned().collect();
+                    steps.sort_by_key(|step| step.started_at);
+                    steps
+                })
+            }
+            _ => self.data.steps(),
+        }
     }
 
-    /// The steps of an operation that has ended, unless it has been redacted. They have no topics.
+    /// The last 256 steps of an operation that has ended, unless it has been redacted. They have no topics.
     pub fn past_steps(&self) -> Vec<Step> {
         self.data.history.as_deref().map(codec::decode_history).unwrap_or_default()
     }

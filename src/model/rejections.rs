@@ -255,6 +255,12 @@ pub(crate) enum Cause {
     TooLate,
     #[error("was called inside another step")]
     Nested,
+    #[error("has the id {0:?} twice in its list, so no item has run")]
+    RepeatedItem(String),
+    #[error(
+        "is an item that has waited for something outside any step, which a retry would do again; each effect of an item belongs in a step of the `Steps` that it is given"
+    )]
+    ItemWithoutSteps,
     #[error("does not fit in the journal, whose limit is {0} {1}")]
     JournalFull(usize, &'static str),
     #[error(
@@ -364,6 +370,7 @@ impl Halt {
             | Cause::Escaped
             | Cause::InDoubt
             | Cause::Bypassed
+            | Cause::ItemWithoutSteps
             | Cause::NoReturn => {
                 (Code::ReconcileRequired, None, "Ask the service's operator to settle it")
             }

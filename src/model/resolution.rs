@@ -49,11 +49,11 @@ impl Resolution {
         Ok(Some(data))
     }
 
-    /// `record` as this resolution of its step at `position` leaves it; `None` if that changes nothing.
+    /// `record` as this resolution of its step `name` leaves it; `None` if that changes nothing.
     pub(crate) fn settle_step(
         self,
         record: &Record,
-        position: usize,
+        name: &str,
         by: Actor<'_>,
     ) -> Result<Option<Data>, WrongReply> {
         let value = match self {
@@ -65,7 +65,7 @@ impl Resolution {
             }
         };
         let mut data = record.stopped_data();
-        data.settle_step(position, value, record.read_at() / 1000);
+        data.settle_step(name, value, record.read_at() / 1000);
         data.settled_by = Some(by.to_string().into());
         Ok(Some(data))
     }

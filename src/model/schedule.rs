@@ -30,6 +30,8 @@ pub(crate) enum Group {
     Signal = 5,
     /// Slots with a signal that came after their wait had ended.
     LateSignal = 6,
+    /// The parts of journals.
+    Part = 7,
 }
 
 impl Group {
@@ -168,9 +170,7 @@ pub(crate) fn chore(record: &Record) -> Option<Chore> {
 
 fn chore_once_stopped(data: &Data) -> Option<Chore> {
     match &data.journal {
-        Some(journal) => {
-            (data.can_resume() && journal.kept_request.is_some()).then_some(Chore::Resume)
-        }
+        Some(journal) => (data.can_resume() && journal.has_kept_request()).then_some(Chore::Resume),
         // A record without a name may be any route's, and only a retry shows whose.
         None => data.reconciler.as_ref().map(|_| Chore::Reconcile),
     }

@@ -77,7 +77,7 @@ pub(crate) fn turn(journal: &Journal, visits: &Visits) -> Turn {
         return Turn::GoOn;
     };
     let halt = |step: &Step, cause| Turn::Halt(Halt::new(&step.name, cause));
-    let forward = || journal.steps.iter().filter(|step| !step.is_undo);
+    let forward = || journal.all_steps().filter(|step| !step.is_undo);
     if let Some(step) = visits.missed(journal) {
         return halt(step, Cause::NotReached);
     }
@@ -85,7 +85,7 @@ pub(crate) fn turn(journal: &Journal, visits: &Visits) -> Turn {
     let is_unsettled = |step: &&Step| {
         step.finished_at.is_none()
             && (step.may_have_effect()
-                || step.wait.is_some() && visits.failed.as_ref() == Some(&step.name))
+                || step.wait.is_some() && visits.failures.iter().any(|it| **it == step.name))
     };
     if let Some(step) = forward().find(is_unsettled) {
         return halt(step, Cause::Unsettled);

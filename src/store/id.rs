@@ -104,6 +104,11 @@ impl RecordId {
         self.0.split_once(ATTACHED).map_or(&self.0, |(family, _)| family)
     }
 
+    /// The id that this one is attached to, or itself.
+    pub(crate) fn unattached(&self) -> Self {
+        Self(self.family().into())
+    }
+
     /// The storage key: the three names joined by U+001F, and any attachment after U+001E. It has at
     /// most 2,363 bytes and never a NUL. [`str::parse`] reads it back.
     pub fn as_str(&self) -> &str {

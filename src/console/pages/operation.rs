@@ -88,9 +88,17 @@ fn actions(Row { target, actions, .. }: &Row) -> Markup {
     }
 }
 
+/// A timeline has the last steps, and every earlier one that needs attention.
+const MAX_FINISHED_STEPS: usize = 256;
+
 fn timeline(record: &Record, pile: Pile) -> Markup {
     let past = record.past_steps();
     let steps = || record.steps().iter().chain(&past);
+    let first_shown = steps().count().saturating_sub(MAX_FINISHED_STEPS);
+    let is_shown =
+        |(at, step): &(usize, &Step)| *at >= first_shown || step.state() != StepState::Finished;
+    let shown = || steps().enumerate().filter(is_shown).map(|(_, step)| step);
+    let hidden = steps().count() - shown().count();
     let is_going = matches!(pile, Pile::Running | Pile::Waiting);
     let last = if is_going { SystemTime::now() } else { record.updated_at() };
     let axis = Axis {
@@ -106,7 +114,8 @@ fn timeline(record: &Record, pile: Pile) -> Markup {
                     (axis.bar(axis.start, axis.start))
                     span.quiet { (ago(axis.start)) }
                 }
-                @for step in steps() { (step_line(record, step, pile, &axis)) }
+                @if hidden > 0 { li.plain { span.quiet { (hidden) " earlier steps have finished." } } }
+                @for step in shown() { (step_line(record, step, pile, &axis)) }
                 li class=(tone(pile)) {
                     span.what {
                         span {

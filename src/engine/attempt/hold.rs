@@ -24,12 +24,13 @@ use tokio::{
 use super::transaction::ClaimTransaction;
 use crate::{
     decision::SOON,
-    engine::{Engine, telemetry},
+    engine::{Engine, parts, telemetry},
     model::{
         data::{Data, Phase, Resumable, Terms},
         end::Outcome,
         ending::{Effect, Mode, Stop},
         journal::Journal,
+        parts::Part,
         record::{Reading, Record},
         rejections,
         request::Request,
@@ -78,7 +79,11 @@ pub(super) struct Stored {
     pub(super) may_be_stale: bool,
     /// Whether a write that settles the record has gone unanswered.
     may_have_settled: bool,
+    /// Whether the store has acknowledged the attempt's last write.
+    has_end: bool,
     pub(super) unconfirmed_step: Option<Box<UnconfirmedStep>>,
+    /// A part that has been sent, and may have landed. Nothing else can be sent under its name.
+    unconfirmed_part: Option<Box<Part>>,
 }
 
 /// A transaction step whose commit has been sent, and is not in the owner's copy of the record yet.
@@ -305,9 +310,15 @@ impl Hold {
     ) -> Result<Option<Box<Write>>, WriteError> {
         let mut stored = self.turn().await;
         change(&mut self.data());
+        if let Some(part) = stored.unconfirmed_part.take() {
+            self.data().spent_parts.add(part.name);
+        }
         let mut write = self.snapshot();
         match self.write(&mut stored, &mut write).await {
-            Ok(()) => Ok(None),
+            Ok(()) => {
+                stored.has_end = true;
+                Ok(None)
+            }
             Err(WriteError::Store(_)) => Ok(Some(Box::new(write))),
             Err(lost) => Err(lost),
         }
@@ -322,6 +333,7 @@ impl Hold {
         {
             let _ = self.write_until_answered(*write).await;
         }
+        self.remove_spent_parts().await;
     }
 
     /// Retries the write of an outcome, until the store has taken it or never will.
@@ -348,6 +360,7 @@ impl Hold {
                 written => break written,
             }
         };
+        self.turn().await.has_end = written.is_ok();
         unwritten.remove(&self.owner);
         written
     }
@@ -509,6 +522,10 @@ impl Hold {
 impl Hold {
     async fn acquire_lease(&self) -> Result<Written, StoreError> {
         let mut stored = self.turn().await;
+        if self.saves.is_some() {
+            // Nothing is claimed if this fails, so there is nothing to withdraw.
+            self.write_parts(&mut stored).await.map_err(StoreError::not_sent)?;
+        }
         let (records, sent) = (self.engine.records(), Instant::now());
         let _pass = records.breaker.try_pass(&self.id).await?;
         // The store gives up a little before the timeout does, so that it can say "not sent".
@@ -600,6 +617,7 @@ impl Hold {
 
     /// Rewrites the record, which restarts its lease.
     pub(super) async fn renew(&self, stored: &mut Stored) -> Result<(), WriteError> {
+        self.write_parts(stored).await.map_err(WriteError::Store)?;
         let renewal = self.begin_renewal();
         let result = self.write(stored, &mut self.snapshot()).await;
         match result {
@@ -638,6 +656,48 @@ impl Hold {
 
     fn renewed_at(&self) -> MutexGuard<'_, Option<Instant>> {
         self.renewed_at.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The parts of the journal.
+impl Hold {
+    /// Moves out of the record what has grown too large to be written again and again.
+    pub(super) async fn write_parts(&self, stored: &mut Stored) -> Result<(), StoreError> {
+        loop {
+            if stored.unconfirmed_part.is_none() {
+                let next = self.inspect(|data| data.journal.as_ref()?.next_part(self.owner));
+                stored.unconfirmed_part = next.map(Box::new);
+            }
+            let Some(part) = &stored.unconfirmed_part else { return Ok(()) };
+            match Box::pin(parts::write(self.engine.records(), &self.id, part)).await {
+                // A store that has no room for a new entry may still take a larger record.
+                Err(error) if error.is_full() || error.is_refused() => return Ok(()),
+                written => written?,
+            }
+            if let Some((journal, part)) =
+                self.data().journal.as_mut().zip(stored.unconfirmed_part.take())
+            {
+                journal.point_to(*part);
+            }
+        }
+    }
+
+    pub(crate) fn has_spent_parts(&self) -> bool {
+        !self.data().spent_parts.is_empty()
+    }
+
+    /// Call this last. A part that cannot be removed is left to recovery, here and below.
+    pub(crate) async fn remove_spent_parts(&self) {
+        if self.turn().await.has_end {
+            let spent = self.data().spent_parts.clone();
+            let _ = parts::remove(self.engine.records(), &self.id, spent).await;
+        }
+    }
+
+    /// Removes what was written for a claim that has lost.
+    pub(crate) async fn remove_own_parts(&self) {
+        let own = self.inspect(|data| Some(data.journal.as_ref()?.parts.written_by(self.owner)));
+        let _ = parts::remove(self.engine.records(), &self.id, own.unwrap_or_default()).await;
     }
 }
 

@@ -252,7 +252,7 @@ impl Attempt {
             && (is_resumed || matches!(habit, Some(Habit::Asks | Habit::Extracts)));
         let uses_mode = habit == Some(Habit::Extracts) || is_resumed && habit == Some(Habit::Asks);
 
-        let kept_request = resumable.kept_request.clone();
+        let kept_request = resumable.kept_request.clone().filter(|_| !has_journal);
         let hold =
             Hold::new(engine.clone(), id, request, reading, has_journal.then_some(resumable));
         let (fingerprint, number) = hold.inspect(|data| (data.request.fingerprint, data.attempts));
@@ -442,8 +442,7 @@ impl Attempt {
 
     /// Whether a later attempt will come without the client: by the finisher, or by a job's queue.
     pub(crate) fn can_come_back(&self) -> bool {
-        let is_kept =
-            |data: &Data| data.journal.as_ref().is_some_and(|it| it.kept_request.is_some());
+        let is_kept = |data: &Data| data.journal.as_ref().is_some_and(|it| it.has_kept_request());
         !self.is_dry_run()
             && self.0.hold.inspect(|data| is_kept(data) || data.request.protocol == Protocol::Job)
     }
@@ -484,7 +483,7 @@ impl Attempt {
                 if is_without_mode
                     && data.journal.as_ref().is_some_and(|it| it.first_work().is_none())
                 {
-                    data.journal = None;
+                    data.drop_journal();
                 }
             });
         }

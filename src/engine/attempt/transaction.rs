@@ -245,6 +245,7 @@ impl<'a> StepTransaction<'a> {
         if stored.may_be_stale || hold.is_due() {
             hold.renew(&mut stored).await.map_err(|_| Cause::TransactionFailed)?;
         }
+        hold.write_parts(&mut stored).await.map_err(|_| Cause::TransactionFailed)?;
         let transaction =
             hold.engine().records().begin().await.map_err(|_| Cause::TransactionFailed)?;
         let transaction = transaction.ok_or(Cause::NoTransactions)?;

@@ -218,7 +218,7 @@ async fn admit_job<W: Work>(
     let id = job.id(engine)?;
     let span = super::spans::request(&id);
     let admitted = async {
-        let reading = first_reading(engine, &id).await?;
+        let reading = first_reading(engine, &id, job.size()).await?;
         let needs_outline = engine.settings().needs_outlines();
         let (job, reading, request) = if limits::is_large(job.size()) {
             let hash = move || {

@@ -10,8 +10,10 @@ use super::{
     walk::Walk,
 };
 use crate::{
-    engine::audit::Impact,
-    model::{record::Record, resolution::Resolution, signal::Slot, undo::Cancellation},
+    engine::{audit::Impact, parts},
+    model::{
+        parts::PartName, record::Record, resolution::Resolution, signal::Slot, undo::Cancellation,
+    },
     store::{Entry, RecordId, Written},
 };
 
@@ -146,6 +148,9 @@ impl Operator {
             if Slot::is_at(&id) {
                 return self.redact_slot(&id, &entry).await.map(|()| false);
             }
+            if let Some(name) = PartName::at(&id) {
+                return self.remove_spent_part(&id, name).await;
+            }
             let Some(record) = self.decode(&id, entry)? else { return Ok(false) };
             self.redact_record(&record).await
         })
@@ -162,6 +167,9 @@ impl Operator {
             if is_needed && Slot::is_at(&id) {
                 return self.change_slot(&id, &entry, |_| {}).await.map(|()| true);
             }
+            if is_needed && PartName::at(&id).is_some() {
+                return self.reseal_part(&id, &entry).await;
+            }
             let Some(record) = self.decode(&id, entry)?.filter(|_| is_needed) else {
                 return Ok(false);
             };
@@ -173,6 +181,28 @@ impl Operator {
             Ok(true)
         })
         .await
+    }
+
+    #[cfg(feature = "sealing")]
+    async fn reseal_part(&self, id: &RecordId, entry: &Entry) -> Result<bool, OperatorError> {
+        match parts::reseal(self.engine.records(), id, entry).await {
+            Ok(Written::Applied) => Ok(true),
+            Ok(Written::Mismatch(None)) => Ok(false),
+            Ok(_) => Err(OperatorError::Changed),
+            Err(parts::PartError::Store(error)) => Err(error.into()),
+            Err(parts::PartError::Unreadable(cause)) => {
+                Err(super::Unreadable::new(id, entry.version(), cause).into())
+            }
+        }
+    }
+
+    /// A part is not counted.
+    async fn remove_spent_part(
+        &self,
+        id: &RecordId,
+        name: PartName,
+    ) -> Result<bool, OperatorError> {
+        Ok(parts::remove_if_spent(self.engine.records(), id, name).await.map(|()| false)?)
     }
 
     /// Removes all of a scope's records but its live claims, as when a tenant is deleted. **Retries
@@ -191,6 +221,10 @@ impl Operator {
     /// Gives whether a record has gone. Shadows and attached entries go too, and are not counted.
     async fn erase(&self, id: RecordId, entry: Entry) -> Result<bool, OperatorError> {
         let (records, version) = (self.engine.records(), entry.version());
+        // A live claim stays, and so do its parts. Those of any other record go with it, below.
+        if let Some(name) = PartName::at(&id) {
+            return self.remove_spent_part(&id, name).await;
+        }
         if id.attachment().is_some() || id.namespace() != self.engine.settings().namespace {
             return Ok(records.remove(&id, version).await.map(|_| false)?);
         }
@@ -203,10 +237,11 @@ impl Operator {
                 records.put(&id, Some(version), &lasting_tombstone()).await?
             }
         };
-        match written {
-            Written::Applied | Written::Mismatch(None) => Ok(true),
-            _ => Err(OperatorError::Changed),
+        if !matches!(written, Written::Applied | Written::Mismatch(None)) {
+            return Err(OperatorError::Changed);
         }
+        let left = records.decode(&id, entry).ok().flatten().map(|it| it.data.into_parts());
+        Ok(parts::remove(records, &id, left.unwrap_or_default()).await.map(|()| true)?)
     }
 
     async fn walk_stopped(&self, filter: &Filter, state: State) -> Result<Walk<'_>, OperatorError> {

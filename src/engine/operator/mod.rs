@@ -24,6 +24,7 @@ use super::{
     Engine,
     audit::{Event, Impact},
     cancel::{self, Force},
+    parts::{self, PartError},
 };
 pub use crate::model::{
     journal::{Step, StepState},
@@ -132,7 +133,12 @@ impl Operator {
     async fn whole_record(&self, scope: &str, key: &str) -> Result<Option<Record>, OperatorError> {
         let id = self.engine.id(scope, key)?;
         let Some(entry) = self.engine.records().entry(&id).await? else { return Ok(None) };
-        Ok(self.decode(&id, entry)?)
+        let Some(mut record) = self.decode(&id, entry)? else { return Ok(None) };
+        match parts::read_steps(self.engine.records(), &mut record).await {
+            Err(PartError::Store(error)) => Err(error.into()),
+            // A record that has lost a part needs an operator most of all.
+            _ => Ok(Some(record)),
+        }
     }
 
     /// The whole record, if it is still at `version`.
@@ -164,7 +170,10 @@ impl Operator {
     ) -> Result<(), OperatorError> {
         let records = self.engine.records();
         let write = records.encode(examined.id(), data, Version::fresh());
-        applied(event.watch(records.change(examined, &write)).await?)
+        applied(event.watch(records.change(examined, &write)).await?)?;
+        // The change stands even if this fails, and recovery then removes them.
+        let _ = parts::remove(records, examined.id(), data.spent_parts.clone()).await;
+        Ok(())
     }
 
     /// The same for `data` that has the same outcome, so that the record's times and version stay.
@@ -227,16 +236,16 @@ impl Operator {
         resolution: Resolution,
     ) -> Result<(), OperatorError> {
         let record = self.stopped_record(scope, key, version).await?;
-        let position = record.data.journal.as_ref().and_then(|journal| journal.position(step));
-        let position = position.ok_or_else(|| OperatorError::NoSuchStep(step.to_owned()))?;
+        let found =
+            record.data.step(step).ok_or_else(|| OperatorError::NoSuchStep(step.to_owned()))?;
         // A step that has had its effect may be given another value, but must never run again.
-        if let StepState::Finished | StepState::ValueLost = record.steps()[position].state()
+        if let StepState::Finished | StepState::ValueLost = found.state()
             && let Resolution::NotApplied = resolution
         {
             return Err(OperatorError::StepApplied(step.to_owned()));
         }
         let action = action_of(&resolution);
-        let settled = resolution.settle_step(&record, position, self.actor());
+        let settled = resolution.settle_step(&record, step, self.actor());
         let Some(data) = settled.map_err(|e| OperatorError::WrongReply(e.into()))? else {
             return Ok(());
         };
@@ -351,6 +360,8 @@ impl Operator {
         if record.data.phase.is_unsettled() {
             return Err(OperatorError::NotSettled);
         }
+        // Its attempt may have crashed before it had removed them.
+        parts::remove(self.engine.records(), record.id(), record.data.spent_parts.clone()).await?;
         if record.is_redacted() {
             return Ok(false);
         }
@@ -388,7 +399,10 @@ impl Operator {
         applied(match &record {
             Some(record) => event.watch(records.change(record, &tombstone)).await?,
             None => event.watch(records.put(&id, Some(version), &tombstone)).await?,
-        })
+        })?;
+        let left = record.map(|record| record.data.into_parts()).unwrap_or_default();
+        let _ = parts::remove(records, &id, left).await;
+        Ok(())
     }
 
     /// Reclaims the space of expired records now, in every namespace, and returns how many went. It

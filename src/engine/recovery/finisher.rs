@@ -14,7 +14,10 @@ use tokio::time::{Instant, timeout};
 
 use super::{Recovery, backlog::Tried};
 use crate::{
-    engine::telemetry,
+    engine::{
+        parts::{self, PartError},
+        telemetry,
+    },
     model::{
         record::Record,
         schedule::{self, Schedule},
@@ -81,7 +84,14 @@ impl Finisher {
         if record.tries() >= self.max_tries {
             return recovery.abandon(&record, &record.data).await.map(|_| Tried::NotAtAll);
         }
-        let request = record.data.journal.as_ref().and_then(|journal| journal.kept_request.clone());
+        let request = match parts::kept_request(recovery.engine.records(), &record).await {
+            Ok(request) => request,
+            Err(PartError::Store(error)) => return Err(error),
+            Err(error) => {
+                count_unclaimed_try(recovery, &record, error.to_string()).await?;
+                return Ok(Tried::InVain);
+            }
+        };
         let sending = recovery.engine.0.loops.begin_sending(recovery.life);
         let (Some(request), Some(_sending)) = (request, sending) else {
             return Ok(Tried::NotAtAll);

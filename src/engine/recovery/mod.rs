@@ -36,10 +36,11 @@ use self::{
     loops::Life,
     search::Census,
 };
-use super::{Engine, signals, telemetry};
+use super::{Engine, parts, signals, telemetry};
 use crate::{
     model::{
         data::Data,
+        parts::PartName,
         record::Record,
         schedule::{self, Chore, Group, Schedule},
         signal::Slot,
@@ -121,6 +122,9 @@ impl Recovery {
     /// Reads the record under `id`, and does what needs no turn. Every kind of entry is told apart here.
     async fn examine(&self, id: &RecordId) -> Result<Finding, StoreError> {
         let records = self.engine.records();
+        if let Some(name) = PartName::at(id) {
+            return parts::remove_if_spent(records, id, name).await.map(|()| Finding::Nothing);
+        }
         let Some(entry) = records.entry(id).await? else { return Ok(Finding::Nothing) };
         if Slot::is_at(id) {
             return signals::deliver(&self.engine, id, &entry).await.map(|()| Finding::Nothing);

@@ -15,7 +15,10 @@ use tokio::time::{Instant, sleep};
 use super::Recovery;
 use crate::{
     engine::telemetry,
-    model::schedule::{self, Group, Schedule},
+    model::{
+        parts::PartName,
+        schedule::{self, Group, Schedule},
+    },
     store::{Entry, Query, RecordId, StoreError},
     timing::Backoff,
 };
@@ -125,6 +128,10 @@ impl Recovery {
     }
 
     fn sort(&self, id: RecordId, entry: Entry, counts: &mut Counts) {
+        // The claim that will point to a young part may still be on its way.
+        if PartName::at(&id).is_some() && entry.age() < self.engine.settings().lease {
+            return;
+        }
         if id.attachment().is_some() {
             return self.enqueue(id);
         }

@@ -1,5 +1,6 @@
 //! Steps, which let an interrupted handler finish with each effect once.
 
+mod each;
 mod once;
 mod run;
 mod undo;
@@ -25,7 +26,11 @@ pub(super) use self::{
 use super::attempt::{Attempt, transaction::StepTransaction};
 use crate::{
     model::{
-        ending::Mode, journal::Kind, rejections::Cause, resolution::IntoReply, signal::LONGEST_WAIT,
+        ending::Mode,
+        journal::{Kind, Name},
+        rejections::Cause,
+        resolution::IntoReply,
+        signal::LONGEST_WAIT,
     },
     timing::millis,
 };
@@ -55,8 +60,8 @@ use crate::{
 ///
 /// # Names, keys and values
 ///
-/// Steps are matched by name, so each needs its own: in a loop, name a step by its item, and never by its
-/// place. A step's key is the [derived key](Attempt::derived_key) of its name. Its value is stored as JSON,
+/// Steps are matched by name, so each needs its own: go through a list with [`each`](Self::each). A
+/// step's key is the [derived key](Attempt::derived_key) of its name. Its value is stored as JSON,
 /// and every attempt, the first too, gets what that JSON decodes to.
 ///
 /// A business failure, such as a declined card, should be a value. An `Err` is never stored, and no new
@@ -69,12 +74,20 @@ use crate::{
 /// other steps have ended, and the caller gets a [`Rejection`](crate::Rejection) that names the step and
 /// the cause.
 #[derive(Debug)]
-pub struct Steps(Attempt);
+pub struct Steps {
+    attempt: Attempt,
+    /// What the names of an item's steps start with. It is empty outside [`each`](Self::each).
+    item: String,
+}
 
 impl Steps {
     pub(super) fn new(attempt: Attempt) -> Self {
+        Self::of_item(attempt, String::new())
+    }
+
+    fn of_item(attempt: Attempt, item: String) -> Self {
         attempt.visits().handles += 1;
-        Self(attempt)
+        Self { attempt, item }
     }
 
     /// A step that only pins a value, so that every attempt sees the same one: a price, a check, a time
@@ -121,9 +134,9 @@ impl Steps {
         // A look-up may spend the key, so it is made only when the effect begins.
         let recorded = name.clone();
         OnceStep::new(
-            &self.0,
+            &self.attempt,
             name,
-            Box::pin(async move { run(&self.0.step_key(&recorded)).await }),
+            Box::pin(async move { run(&self.attempt.step_key(&recorded)).await }),
         )
     }
 
@@ -143,7 +156,7 @@ impl Steps {
     {
         let name = self.recorded_name(name.into());
         let step = async {
-            let step = match start(&self.0, &name, Kind::Transaction).await? {
+            let step = match start(&self.attempt, &name, Kind::Transaction).await? {
                 Start::Finished(json) => return recall(&json).map(Ok),
                 Start::Run(step) => step,
                 Start::LookUp(_) => return Err(Cause::KindChanged),
@@ -163,7 +176,32 @@ impl Steps {
                 Err(error) => transaction.rollback(&name).await.map(|()| Err(error)),
             }
         };
-        visit(&self.0, &name, Kind::Transaction, step).await
+        visit(&self.attempt, &name, Kind::Transaction, step).await
+    }
+
+    /// Runs `step` for each of `items`, `concurrency` at a time, and gives their values in the list's order.
+    ///
+    /// An item is a pair of an id and a value. It gets `Steps` of its own, whose names and keys come from
+    /// that id, and **its effects belong in those steps**. The list is pinned, so every attempt goes through the
+    /// same one. See the [guide](crate::manual::many_items).
+    ///
+    /// # Errors
+    ///
+    /// With the first error in the list, once the other items have finished. The next attempt runs only
+    /// what is left. After 256 errors no new item starts.
+    pub fn each<Id, Item, T, E>(
+        &self,
+        name: impl Into<String>,
+        items: impl IntoIterator<Item = (Id, Item)>,
+        concurrency: usize,
+        step: impl AsyncFnOnce(Self, (Id, Item)) -> Result<T, E> + Clone,
+    ) -> impl Future<Output = Result<Vec<T>, E>>
+    where
+        Id: Display + Serialize + DeserializeOwned,
+        Item: Serialize + DeserializeOwned,
+    {
+        let (name, items) = (self.recorded_name(name.into()), items.into_iter().collect());
+        each::run(&self.attempt, name, items, concurrency.max(1), step)
     }
 
     /// Waits for a [signal](crate::Engine::signal) with this `name` and `topic`, for at most `limit` from
@@ -181,18 +219,23 @@ impl Steps {
     where
         T: Serialize + DeserializeOwned,
     {
-        WaitStep::new(&self.0, self.recorded_name(name.into()), Some(topic.to_string()), limit)
+        WaitStep::new(
+            &self.attempt,
+            self.recorded_name(name.into()),
+            Some(topic.to_string()),
+            limit,
+        )
     }
 
     /// A [wait](Self::wait) that nobody signals.
     pub async fn sleep(&self, name: impl Into<String>, duration: Duration) {
-        WaitStep::<()>::new(&self.0, self.recorded_name(name.into()), None, duration).await;
+        WaitStep::<()>::new(&self.attempt, self.recorded_name(name.into()), None, duration).await;
     }
 
     /// Keeps the next attempt from starting for `pause`, as a provider's `Retry-After` asks. Call it before
     /// passing on a step's error.
     pub fn not_before(&self, pause: Duration) {
-        let hold = self.0.hold();
+        let hold = self.attempt.hold();
         let at = hold.now() + millis(pause.min(LONGEST_WAIT));
         hold.edit_journal(|journal| journal.wakes_at = journal.wakes_at.max(Some(at)));
     }
@@ -210,10 +253,10 @@ impl Steps {
         Fut: Future<Output = Result<T, E>> + Send + 'static,
     {
         let names: Vec<_> =
-            names.into_names().into_iter().map(|it| self.recorded_name(it)).collect();
-        self.0.visits().undoable.extend(names.iter().cloned());
+            names.into_names().into_iter().map(|it| self.recorded_name(it).to_string()).collect();
+        self.attempt.visits().undoable.extend(names.iter().cloned());
         let run = Box::new(|steps| undo(steps).map(|result| result.is_ok()).boxed());
-        self.0.undos().push(Undo { names, run });
+        self.attempt.undos().push(Undo { names, item: self.item.clone(), run });
     }
 
     /// Says that the steps `names` leave nothing to take back, as a declined charge does, so that they are
@@ -226,13 +269,13 @@ impl Steps {
     ///
     /// It never returns. The decision is stored, the handler is dropped, and its undos run.
     pub async fn undo<T>(&self, response: impl IntoReply) -> T {
-        let cause = match response.into_reply().and_then(|reply| self.0.adopt(&reply)) {
-            _ if self.0.mode() != Mode::Resumable => Cause::NotResumable,
-            _ if self.0.visits().is_undoing => Cause::Nested,
-            Some(reply) => match undo::decide(&self.0, reply).await {},
+        let cause = match response.into_reply().and_then(|reply| self.attempt.adopt(&reply)) {
+            _ if self.attempt.mode() != Mode::Resumable => Cause::NotResumable,
+            _ if self.attempt.visits().is_undoing => Cause::Nested,
+            Some(reply) => match undo::decide(&self.attempt, reply).await {},
             None => Cause::BadReply,
         };
-        halt(&self.0, "undo", cause);
+        halt(&self.attempt, "undo", cause);
         pending().await
     }
 
@@ -242,9 +285,10 @@ impl Steps {
     /// the deploy therefore agree on it, and removing this line later is another rename. An operation
     /// that ran the step under its new name, before this was declared, keeps that name.
     pub fn renamed(&self, from: impl Into<String>, to: impl Into<String>) -> &Self {
-        let (from, to) = (self.recorded_name(from.into()), to.into());
-        let mut visits = self.0.visits();
-        self.0.hold().inspect(|data| visits.rename(data.steps(), from, to));
+        let (from, to) =
+            (self.recorded_name(from.into()).to_string(), self.item.clone() + &to.into());
+        let mut visits = self.attempt.visits();
+        self.attempt.hold().inspect(|data| visits.rename(data.journal.as_deref(), from, to));
         self
     }
 
@@ -252,7 +296,7 @@ impl Steps {
     /// Call it before the first step, for as long as such operations can be unfinished.
     pub fn dropped(&self, name: impl Into<String>) -> &Self {
         let name = self.recorded_name(name.into());
-        self.0.visits().dropped.insert(name);
+        self.attempt.visits().dropped.insert(name.to_string());
         self
     }
 
@@ -260,7 +304,7 @@ impl Steps {
     /// have already passed its place. Call it before the first step. A step added at the end needs none.
     pub fn inserted(&self, name: impl Into<String>) -> &Self {
         let name = self.recorded_name(name.into());
-        self.0.visits().inserted.insert(name);
+        self.attempt.visits().inserted.insert(name.to_string());
         self
     }
 
@@ -277,16 +321,18 @@ impl Steps {
     /// # Ok("") }
     /// ```
     pub fn has_passed(&self, name: impl Into<String>) -> bool {
-        let (name, visits) = (self.recorded_name(name.into()), self.0.visits());
-        self.0.hold().inspect(|data| {
+        let (name, visits) = (self.recorded_name(name.into()), self.attempt.visits());
+        self.attempt.hold().inspect(|data| {
             let journal = data.journal.as_deref();
-            journal.is_some_and(|it| it.step(&name).is_none() && visits.missed(it).is_some())
+            journal.is_some_and(|it| {
+                it.step(&name).is_none() && visits.missed_in(it, &self.item).is_some()
+            })
         })
     }
 
     /// The attempt that these steps belong to.
     pub fn attempt(&self) -> &Attempt {
-        &self.0
+        &self.attempt
     }
 
     async fn rerunnable<T, E>(
@@ -300,36 +346,39 @@ impl Steps {
     {
         let name = self.recorded_name(name);
         let step = async {
-            let step = match start(&self.0, &name, kind).await? {
+            let step = match start(&self.attempt, &name, kind).await? {
                 Start::Finished(json) => return recall(&json).map(Ok),
                 Start::Run(step) => step,
                 Start::LookUp(_) => return Err(Cause::KindChanged),
             };
             step.enter().await;
-            let key = self.0.step_key(&name);
+            let key = self.attempt.step_key(&name);
             match step.poll(Box::pin(async { run(&key).await })).await {
                 Ok(value) => step.finish(&value).map(Ok),
                 Err(error) => Ok(Err(error)),
             }
         };
-        visit(&self.0, &name, kind, step).await
+        visit(&self.attempt, &name, kind, step).await
     }
 
-    fn recorded_name(&self, name: String) -> String {
-        self.0.visits().renamed.get(&name).cloned().unwrap_or(name)
+    fn recorded_name(&self, own: String) -> Name {
+        let name = Name::new(&self.item, &own);
+        let earlier = self.attempt.visits().renamed.get(&*name).cloned();
+        let earlier = earlier.as_ref().and_then(|it| it.strip_prefix(&self.item));
+        earlier.map_or(name, |own| Name::new(&self.item, own))
     }
 }
 
 impl Clone for Steps {
     fn clone(&self) -> Self {
-        Self::new(self.0.clone())
+        Self::of_item(self.attempt.clone(), self.item.clone())
     }
 }
 
 impl Drop for Steps {
     fn drop(&mut self) {
-        self.0.visits().handles -= 1;
-        self.0.hold().wake();
+        self.attempt.visits().handles -= 1;
+        self.attempt.hold().wake();
     }
 }
 

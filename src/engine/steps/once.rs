@@ -9,7 +9,7 @@ use super::run::{Start, recall, start, visit};
 use crate::{
     engine::Attempt,
     model::{
-        journal::{Kind, Progress},
+        journal::{Kind, Name, Progress},
         rejections::Cause,
     },
 };
@@ -29,7 +29,7 @@ enum LookUp {
 #[must_use = "a step does nothing until it is awaited"]
 pub struct OnceStep<'a, F, E> {
     attempt: &'a Attempt,
-    name: String,
+    name: Name,
     effect: Pin<Box<F>>,
     had_no_effect: Option<ErrorTest<'a, E>>,
 }
@@ -39,7 +39,7 @@ where
     F: Future<Output = Result<T, E>>,
     T: Serialize + DeserializeOwned,
 {
-    pub(super) fn new(attempt: &'a Attempt, name: String, effect: Pin<Box<F>>) -> Self {
+    pub(super) fn new(attempt: &'a Attempt, name: Name, effect: Pin<Box<F>>) -> Self {
         Self { attempt, name, effect, had_no_effect: None }
     }
 
@@ -151,6 +151,6 @@ where
 
 impl<F, E> fmt::Debug for OnceStep<'_, F, E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("OnceStep").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("OnceStep").field("name", &&*self.name).finish_non_exhaustive()
     }
 }

@@ -22,7 +22,7 @@ use crate::{
     model::{
         data::Data,
         ending::{Ending, Mode},
-        journal::{Kind, Progress, Step, StepState, Waiting},
+        journal::{Kind, Name, Progress, Step, StepState, Waiting},
         plan::{Plan, enter, patience, plan},
         rejections::{Cause, Halt, Unstorable},
     },
@@ -40,7 +40,7 @@ tokio::task_local! {
 /// fault in one step does not leave the steps beside it in doubt.
 pub(super) struct Running<'a> {
     pub(super) attempt: &'a Attempt,
-    name: &'a str,
+    name: &'a Name,
     kind: Kind,
     span: Span,
     timer: Timer,
@@ -58,7 +58,7 @@ pub(super) enum Start<'a> {
 /// This is why a step's error type is the handler's own, and why no handler can swallow such a fault.
 pub(super) async fn visit<T, E>(
     attempt: &Attempt,
-    name: &str,
+    name: &Name,
     kind: Kind,
     step: impl Future<Output = Result<Result<T, E>, Cause>>,
 ) -> Result<T, E> {
@@ -72,9 +72,9 @@ pub(super) async fn visit<T, E>(
     };
     let leave = |has_failed: bool| {
         let mut visits = attempt.visits();
-        visits.left.insert(name.to_owned());
+        visits.left.insert(name.to_string());
         if has_failed {
-            visits.failed.get_or_insert_with(|| name.to_owned());
+            visits.failures.push(name.clone());
             visits.has_failed_in_a_task |= is_spawned;
         }
         attempt.hold().wake();
@@ -100,7 +100,7 @@ pub(super) async fn visit<T, E>(
 }
 
 /// Lets the steps that finished before this one return first, as they will in every later attempt.
-async fn wait_for_turn(attempt: &Attempt, name: &str) {
+async fn wait_for_turn(attempt: &Attempt, name: &Name) {
     let (hold, mut waiting) = (attempt.hold(), Patience::new(attempt));
     loop {
         let woken = hold.until_woken();
@@ -130,7 +130,7 @@ pub(crate) fn is_inside_transaction(attempt: &Attempt) -> bool {
 
 pub(super) async fn start<'a>(
     attempt: &'a Attempt,
-    name: &'a str,
+    name: &'a Name,
     kind: Kind,
 ) -> Result<Start<'a>, Cause> {
     if attempt.mode() != Mode::Resumable {
@@ -142,7 +142,7 @@ pub(super) async fn start<'a>(
     if INSIDE.try_get().is_ok_and(|(inside, _)| inside == attempt.attempt_id()) {
         return Err(Cause::Nested);
     }
-    if !attempt.visits().reached.insert(name.to_owned()) {
+    if !attempt.visits().reached.insert(name.to_string()) {
         return Err(Cause::NameUsedTwice);
     }
     attempt.hold().wake();
@@ -166,14 +166,18 @@ pub(super) async fn start<'a>(
 }
 
 /// `None` if the attempt has been halted or has ended, and for a task that the handler has left behind.
-fn next_plan(attempt: &Attempt, name: &str, kind: Kind) -> Option<Plan> {
-    let (visits, hold) = (attempt.visits(), attempt.hold());
+fn next_plan(attempt: &Attempt, name: &Name, kind: Kind) -> Option<Plan> {
+    let (mut visits, hold) = (attempt.visits(), attempt.hold());
     let is_left_behind = visits.is_undoing && attempt.is_in_another_task();
     if visits.halt.is_some() || !attempt.is_running() || is_left_behind {
         return None;
     }
     let limits = hold.engine().settings().journal_limits;
-    hold.inspect(|data| Some(plan(data.journal.as_ref()?, &visits, limits, name, kind)))
+    hold.inspect(|data| {
+        let journal = data.journal.as_ref()?;
+        visits.pass(journal, name.item());
+        Some(plan(journal, &visits, limits, name, kind))
+    })
 }
 
 /// Lets an undo that has been asked for take the place of `ending`, or else waits until the tasks that
@@ -211,7 +215,8 @@ fn can_turn(attempt: &Attempt, ending: Ending) -> bool {
     let has_steps = attempt.mode_in_use() == Mode::Resumable;
     let visits = attempt.visits();
     let is_ahead = |step: &Step| step.wait.is_some() && visits.has_not_met(step);
-    let has_wait_ahead = attempt.hold().inspect(|data| data.steps().iter().any(is_ahead));
+    let has_wait_ahead =
+        attempt.hold().inspect(|data| data.journal.iter().any(|it| it.all_steps().any(is_ahead)));
     has_steps && !(ending.is_inconclusive && has_wait_ahead)
 }
 
@@ -283,7 +288,7 @@ pub(super) fn decode<T: DeserializeOwned>(json: &[u8]) -> Result<T, Unstorable> 
 }
 
 impl<'a> Running<'a> {
-    fn new(attempt: &'a Attempt, name: &'a str, kind: Kind) -> Self {
+    fn new(attempt: &'a Attempt, name: &'a Name, kind: Kind) -> Self {
         attempt.visits().running += 1;
         Self { attempt, name, kind, span: spans::step(name, kind), timer: Timer::start() }
     }
@@ -352,7 +357,7 @@ impl<'a> Running<'a> {
         match (entered, self.kind) {
             (None, _) => pending().await,
             // What a wait has pinned is saved when it parks or ends, and nothing depends on it before.
-            (_, Kind::Read | Kind::Wait) => {}
+            (_, Kind::Read | Kind::Wait | Kind::List) => {}
             (_, Kind::Transaction) => hold.until_saved().await,
             (_, Kind::Repeatable) => {
                 self.record(Progress::Begun { stopped_at: None });
@@ -422,9 +427,9 @@ impl<'a> Running<'a> {
         let value = json.clone().and_then(|json| decode(&json));
         let finish = |data: &mut Data| data.finish_step(self.name, json.ok(), unix_millis());
         match (value, self.kind) {
-            (Err(cause), Kind::Read) => Err(Cause::ValueRefused(cause)),
+            (Err(cause), Kind::Read | Kind::List) => Err(Cause::ValueRefused(cause)),
             // The next step's intent takes it along, and until then nothing depends on it.
-            (Ok(value), Kind::Read) => {
+            (Ok(value), Kind::Read | Kind::List) => {
                 hold.edit(finish);
                 Ok(value)
             }
@@ -451,7 +456,7 @@ impl Drop for Running<'_> {
 }
 
 /// Calls its closure when it is dropped, unless that has been taken.
-struct Defer<F: FnOnce()>(Option<F>);
+pub(super) struct Defer<F: FnOnce()>(pub(super) Option<F>);
 
 impl<F: FnOnce()> Drop for Defer<F> {
     fn drop(&mut self) {
@@ -460,7 +465,7 @@ impl<F: FnOnce()> Drop for Defer<F> {
 }
 
 /// Awaits `future`, and calls `instead` if it is dropped midway.
-async fn or_if_dropped<T>(future: impl Future<Output = T>, instead: impl FnOnce()) -> T {
+pub(super) async fn or_if_dropped<T>(future: impl Future<Output = T>, instead: impl FnOnce()) -> T {
     let mut guard = Defer(Some(instead));
     let output = future.await;
     guard.0 = None;

@@ -6,13 +6,13 @@ use futures_util::future::BoxFuture;
 
 use super::{
     Steps,
-    run::{Patience, halt, until_quiet},
+    run::{Defer, Patience, halt, until_quiet},
 };
 use crate::{
     engine::Attempt,
     model::{
         ending::{Ending, Exit},
-        journal::{Kind, Step},
+        journal::{Kind, Name, Step},
         plan::enter,
         rejections::Cause,
         undo::{Course, Turn, turn},
@@ -24,6 +24,8 @@ use crate::{
 pub(crate) struct Undo {
     /// The steps that it takes back.
     pub(super) names: Vec<String>,
+    /// The item that has registered it, in which its own steps are too.
+    pub(super) item: String,
     /// Gives whether it has succeeded.
     pub(super) run: Box<dyn FnOnce(Steps) -> BoxFuture<'static, bool> + Send>,
 }
@@ -57,6 +59,8 @@ impl<Name: Into<String>, const N: usize> StepNames for [Name; N] {
 pub(crate) async fn rest(attempt: &Attempt) {
     let (hold, course) = (attempt.hold(), attempt.course());
     let mut patience = Patience::new(attempt);
+    attempt.visits().resting += 1;
+    let _resting = Defer(Some(|| attempt.visits().resting -= 1));
     loop {
         until_quiet(attempt).await;
         if attempt.course() != course {
@@ -117,7 +121,7 @@ async fn run_undo(attempt: &Attempt, undo: Undo) -> bool {
         let visits = attempt.visits();
         (visits.reached.len(), visits.handles)
     };
-    let (mut run, mut is_entered) = ((undo.run)(attempt.steps()), false);
+    let (mut run, mut is_entered) = ((undo.run)(Steps::of_item(attempt.clone(), undo.item)), false);
     let has_succeeded = poll_fn(|cx| {
         let polled = run.as_mut().poll(cx);
         let visits = attempt.visits();
@@ -135,7 +139,7 @@ async fn run_undo(attempt: &Attempt, undo: Undo) -> bool {
                         unix_millis(),
                     );
                 } else {
-                    journal.steps.retain(|step| step.name != name);
+                    journal.steps.retain(|step| step.name != *name);
                 }
             });
         }
@@ -145,7 +149,7 @@ async fn run_undo(attempt: &Attempt, undo: Undo) -> bool {
     drop(run);
     // One that swallows its step's error, or leaves its steps to a task, has not undone anything.
     let visits = attempt.visits();
-    let has_succeeded = has_succeeded && visits.failed.is_none() && visits.handles <= handles;
+    let has_succeeded = has_succeeded && visits.failed().is_none() && visits.handles <= handles;
     if has_succeeded && is_entered {
         hold.edit_and_save(|data| data.finish_step(&name, Some("null".into()), unix_millis()));
     }
@@ -153,14 +157,14 @@ async fn run_undo(attempt: &Attempt, undo: Undo) -> bool {
 }
 
 /// The name under which `undo` is recorded if it takes no step. Several undos may name the same steps.
-fn own_name(attempt: &Attempt, undo: &Undo) -> String {
+fn own_name(attempt: &Attempt, undo: &Undo) -> Name {
     let mut visits = attempt.visits();
     let mut name = format!("undo of {}", undo.names.join(", "));
     while !visits.reached.insert(name.clone()) {
         name.push('+');
     }
     visits.left.insert(name.clone());
-    name
+    Name::new("", &name)
 }
 
 /// The handler's own decision. An earlier one, or a cancel that is not too late, stands.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     engine::{Attempt, signals},
     model::{
-        journal::{Kind, Waiting},
+        journal::{Kind, Name, Waiting},
         rejections::Cause,
         resolution::{IntoReply, Reply},
         signal::{Found, LONGEST_WAIT, Slot, TIMED_OUT},
@@ -34,7 +34,7 @@ type Test<'a, T> = Box<dyn Fn(&T) -> bool + Send + Sync + 'a>;
 #[must_use = "a step does nothing until it is awaited"]
 pub struct WaitStep<'a, T> {
     attempt: &'a Attempt,
-    name: String,
+    name: Name,
     /// `None` for a sleep.
     topic: Option<String>,
     is_across_scopes: bool,
@@ -46,7 +46,7 @@ pub struct WaitStep<'a, T> {
 impl<'a, T: Serialize + DeserializeOwned> WaitStep<'a, T> {
     pub(super) fn new(
         attempt: &'a Attempt,
-        name: String,
+        name: Name,
         topic: Option<String>,
         limit: Duration,
     ) -> Self {
@@ -154,7 +154,7 @@ impl<'a, T: Serialize + DeserializeOwned> WaitStep<'a, T> {
                     Ok(_) => {}
                     Err(error) if is_over => return Ok(Err(error)),
                     Err(_) => {
-                        tracing::warn!(id = ?attempt.id(), step = self.name, "a wait's look-up failed")
+                        tracing::warn!(id = ?attempt.id(), step = &*self.name, "a wait's look-up failed")
                     }
                 }
                 waiting.next_poll = next_poll();
@@ -176,7 +176,7 @@ impl<'a, T: Serialize + DeserializeOwned> WaitStep<'a, T> {
                 .chain(attempt.deadline())
                 .fold(waiting.deadline, u64::min);
             let left = Duration::from_millis(wakes_at.saturating_sub(hold.now()));
-            attempt.visits().wakes.insert(self.name.clone(), (wakes_at, interim.clone()));
+            attempt.visits().wakes.insert(self.name.to_string(), (wakes_at, interim.clone()));
             let is_quiet = step.idle(async {
                 tokio::select! {
                     biased;
@@ -199,7 +199,7 @@ impl<'a, T: Serialize + DeserializeOwned> WaitStep<'a, T> {
             return Err(Cause::CannotWait);
         }
         if let Some(topic) = &self.topic {
-            Slot::new(&self.name, topic).id("", None).map_err(Cause::BadTopic)?;
+            Slot::new(self.name.own(), topic).id("", None).map_err(Cause::BadTopic)?;
         }
         let Some(reply) = &self.interim else { return Ok(None) };
         let reply = reply.as_ref().filter(|reply| !reply.is_error);
@@ -215,7 +215,7 @@ impl<'a, T: Serialize + DeserializeOwned> WaitStep<'a, T> {
         let Some(topic) = &waiting.topic else {
             return Ok(otherwise.cloned().map_or(Found::Nothing, Found::Ended));
         };
-        let (waiter, empty) = (self.attempt.id(), Slot::new(&self.name, topic));
+        let (waiter, empty) = (self.attempt.id(), Slot::new(self.name.own(), topic));
         let scope = (!waiting.is_across_scopes).then(|| waiter.scope());
         let id = empty.id(waiter.namespace(), scope).map_err(Cause::BadTopic)?;
         let ends = |json: &[u8]| decode(json).ok().map(|value| (self.ends)(&value));
@@ -234,11 +234,11 @@ impl<'a, T: Serialize + DeserializeOwned> WaitStep<'a, T> {
     fn park(&self, wakes_at: u64, interim: Option<Bytes>) -> Cause {
         let visits = self.attempt.visits();
         // What has gone wrong beside the wait is tried again without waiting for it.
-        if visits.failed.is_some() || visits.halt.is_some() {
+        if visits.failed().is_some() || visits.halt.is_some() {
             return Cause::Waiting;
         }
         let others =
-            || visits.wakes.iter().filter(|(name, _)| **name != self.name && visits.is_at(name));
+            || visits.wakes.iter().filter(|(name, _)| **name != *self.name && visits.is_at(name));
         let wakes_at = others().map(|(_, (at, _))| *at).fold(wakes_at, u64::min);
         let interim = interim.or_else(|| others().find_map(|(_, (_, interim))| interim.clone()));
         self.attempt.hold().edit_journal(|journal| {
@@ -264,6 +264,6 @@ impl<'a, T: Serialize + DeserializeOwned + Send + 'a> IntoFuture for WaitStep<'a
 
 impl<T> fmt::Debug for WaitStep<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("WaitStep").field("name", &self.name).finish_non_exhaustive()
+        f.debug_struct("WaitStep").field("name", &&*self.name).finish_non_exhaustive()
     }
 }

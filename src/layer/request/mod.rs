@@ -189,13 +189,18 @@ impl<B> Incoming<B> {
         Request::from_parts(self.head.clone(), self.body.bytes().clone())
     }
 
+    /// How many bytes its fingerprint may have to go through.
+    pub(crate) fn weight(&self) -> usize {
+        self.call.weight(&self.head.headers, self.body.bytes())
+    }
+
     /// What the record keeps of this request. `recorded` is the request that the key already has.
     pub(crate) async fn describe(
         &mut self,
         id: &RecordId,
         recorded: Option<&engine::Request>,
     ) -> Result<engine::Request, Rejection> {
-        let request = if limits::is_large(self.call.weight(&self.head.headers, self.body.bytes())) {
+        let request = if limits::is_large(self.weight()) {
             let body = RequestBody::<()>::buffered(self.body.bytes().clone().into());
             let copy =
                 Box::new(Incoming::new(self.config.clone(), self.head.clone(), body, self.call));
@@ -219,10 +224,9 @@ impl<B> Incoming<B> {
         } else {
             keep.encode(head, self.body.bytes(), read_by_the_layer)
         };
-        kept.inspect_err(|cause| {
-            tracing::warn!(?id, cause, "a request is not kept for the finisher")
-        })
-        .ok()
+        let warn =
+            |cause: &&str| tracing::warn!(?id, cause, "a request is not kept for the finisher");
+        Some(config.engine.count_as_buffered(id.scope(), kept.inspect_err(warn).ok()?))
     }
 
     fn record_id(&mut self, key: Option<&Key>) -> Result<Option<RecordId>, Rejection> {

@@ -145,7 +145,7 @@ fn with_steps_every_ending_has_the_outcome_in_the_table() {
         let (has_effect, is_in_doubt) = (journal.has_begun, steps == [(once, BEGUN)]);
         for (has_reached, has_failed) in [(true, false), (true, true), (false, false)] {
             let mut visits = if has_reached { having_reached(&journal) } else { Visits::default() };
-            visits.failed = has_failed.then(|| "1".into());
+            visits.failures.extend(has_failed.then(|| crate::model::journal::Name::new("", "1")));
             for &(ending, marks) in &endings {
                 let under_lease = judge(Mode::Lease, ending, Marks { reach: Reach::Head, ..marks });
                 let says_unknown = ending.stated.or(marks.effect) == Some(Effect::Unknown);
