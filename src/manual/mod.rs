@@ -48,10 +48,10 @@ pages! {
     rollout: "rollout.md";
     runbook: "runbook.md";
     security: "security.md" needs "sealing";
-    steps: "steps.md";
+    steps: "steps.md" needs "axum";
     stores: "stores.md" needs "postgres", "redis", "sqlite";
     streams: "streams.md" needs "axum";
-    testing: "testing.md";
+    testing: "testing.md" needs "axum", "testing";
     transactions: "transactions.md" needs "axum", "postgres";
     tutorial: "tutorial.md" needs "axum", "sealing", "sqlite", "testing";
     undoing: "undoing.md" needs "axum";
@@ -68,6 +68,7 @@ pub mod drivers {}
 /// Pages that are not rendered here, but whose snippets are compiled.
 #[cfg(doctest)]
 mod unrendered {
+    #[cfg(feature = "axum")]
     #[doc = include_str!("../../README.md")]
     mod readme {}
     #[doc = include_str!("../../docs/architecture.md")]
