@@ -40,7 +40,9 @@ impl Database {
         }
         let pool = PgPool::connect(url).await?;
         let store: Arc<dyn TransactionalStore> = match driver {
-            DriverFlag::Sqlx => ready!(PostgresStore::new(pool.clone())),
+            DriverFlag::Sqlx => {
+                ready!(PostgresStore::new(pool.clone()).transaction_pool(POOL_SIZE as u32))
+            }
             #[cfg(feature = "deadpool-postgres-0-15")]
             DriverFlag::Deadpool => ready!(on_deadpool::store(url)?),
             #[cfg(feature = "diesel-async-0-10")]
@@ -86,7 +88,6 @@ impl Inserts for PgConnection {
 }
 
 /// sqlx's default, for the pools whose own depends on the machine.
-#[cfg(any(feature = "deadpool-postgres-0-15", feature = "diesel-async-0-10"))]
 const POOL_SIZE: usize = 10;
 
 #[cfg(feature = "deadpool-postgres-0-15")]

@@ -12,6 +12,7 @@ mod operators;
 mod orders;
 mod pauses;
 mod payments;
+mod payouts;
 mod step_switches;
 mod streams;
 #[path = "../support/mod.rs"]
@@ -157,14 +158,16 @@ fn resumable_routes<S: Store>(
     payments: Payments,
     layer: &IdempotencyLayer<S>,
 ) -> Router {
+    let endpoints = ["POST /v1/orders", "POST /v1/payments", "POST /v1/payouts"];
     let layer =
-        layer.clone().resumable().takes_steps("POST /v1/orders").takes_steps("POST /v1/payments");
+        endpoints.into_iter().fold(layer.clone().resumable(), IdempotencyLayer::takes_steps);
     // Only an operation whose request is kept can wait.
     let keeping = layer.clone().keep_requests(KeepRequests::new());
     let accepting = keeping.clone().respond_async("/v1/keys");
     let (for_orders, for_payments) =
         if flags.finish { (accepting.clone(), accepting) } else { (layer, keeping.clone()) };
     let routes = Router::new()
+        .route("/v1/payouts", payouts::route(orders.clone()).route_layer(for_payments.clone()))
         .route("/v1/orders", orders.route().route_layer(for_orders))
         .route("/v1/payments", payments.route().route_layer(for_payments));
     if flags.finish {

@@ -57,7 +57,7 @@ pub(crate) fn answer(charge: Result<String>) -> Response {
     }
 }
 
-/// One attempt at an order, or at a payment.
+/// One attempt at an order, a payment or an item of a payout.
 #[derive(Clone)]
 pub(crate) struct Order {
     pub(crate) orders: Orders,

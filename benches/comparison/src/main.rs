@@ -9,6 +9,7 @@ mod in_memory;
 mod listing;
 mod load;
 mod on_redis;
+mod payouts;
 mod recovery;
 mod rounds;
 mod scale;
@@ -28,7 +29,7 @@ mod servers {
     mod supervisor;
 }
 
-const PARTS: [&str; 16] = [
+const PARTS: [&str; 17] = [
     "latency",
     "throughput",
     "keyless",
@@ -43,6 +44,7 @@ const PARTS: [&str; 16] = [
     "recovery-postgres",
     "recovery-sqlite",
     "steps",
+    "payouts",
     "waiting",
     "sealing",
 ];
@@ -77,6 +79,7 @@ fn main() {
                 "recovery-sqlite" => recovery::sqlite().await,
                 "waiting" => waiting::compare().await,
                 "steps" => steps::compare().await,
+                "payouts" => payouts::compare().await,
                 "sealing" => sealing::compare().await,
                 other => panic!("{other:?} is none of {PARTS:?}"),
             }

@@ -37,6 +37,7 @@ mod outages;
 #[cfg(target_os = "linux")]
 mod overload;
 mod payments;
+mod payouts;
 mod pooler;
 mod reconciling;
 mod replicas;

@@ -6,7 +6,9 @@ mod finisher;
 #[cfg(feature = "testing")]
 mod harness;
 mod kinds;
+mod many_items;
 mod operators;
+mod parts;
 #[cfg(feature = "postgres")]
 mod transactions;
 

@@ -1,0 +1,106 @@
+//! What many items and a large request cost each durable store, in time and in bytes of its log.
+
+use std::{convert::Infallible, path::PathBuf, time::Duration};
+
+use axum::{Router, response::Response, routing::post};
+use bytes::Bytes;
+use sqlx::{PgPool, SqlitePool};
+use tower_idempotency::{KeepRequests, PostgresStore, RedisStore, SqliteStore, Steps, Store};
+
+use crate::{
+    bodies::payment_json,
+    load::{Kind, PATH, created, drive, fresh_keys, our_layer},
+    rounds::{Times, interleaved, report},
+    servers::{
+        postgres::PostgresServer,
+        redis::{RedisServer, redis_call, redis_store_at},
+    },
+};
+
+const ROUNDS: usize = 5;
+const AT_ONCE: usize = 32;
+
+pub(crate) async fn compare() {
+    // Whole pages are logged once after each checkpoint, whatever the work is.
+    let server = PostgresServer::start(&["full_page_writes=off"]);
+    let pool = PgPool::connect(&server.url()).await.unwrap();
+    let store = PostgresStore::new(pool.clone());
+    store.create_schema().await.unwrap();
+    let position = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint";
+    let logged = async || sqlx::query_scalar(position).fetch_one(&pool).await.unwrap();
+    measure("PostgreSQL", store, logged).await;
+
+    let server = RedisServer::start(&["--appendonly", "yes", "--auto-aof-rewrite-percentage", "0"]);
+    let store: RedisStore = redis_store_at(&server.url()).await;
+    let logged = async || {
+        let info: String = redis_call(&server.url(), &["INFO", "persistence"]).await;
+        let size = info.lines().find_map(|line| line.strip_prefix("aof_current_size:"));
+        size.unwrap().parse().unwrap()
+    };
+    measure("Redis", store, logged).await;
+
+    let directory = tempfile::tempdir().unwrap();
+    let path = directory.path().join("records.db");
+    let store = SqliteStore::open(&path).await.unwrap();
+    // An open reading keeps the log from starting over, so its length is all that was logged.
+    let pool = SqlitePool::connect(&format!("sqlite://{}", path.display())).await.unwrap();
+    let mut reading = pool.begin().await.unwrap();
+    sqlx::query("SELECT count(*) FROM idempotency_records").execute(&mut *reading).await.unwrap();
+    let log = PathBuf::from(format!("{}-wal", path.display()));
+    measure("SQLite", store, async || log.metadata().unwrap().len() as i64).await;
+}
+
+async fn measure(name: &str, store: impl Store, logged: impl AsyncFn() -> i64) {
+    let layer = our_layer(store).resumable().takes_steps(&format!("POST {PATH}"));
+    let layer = layer.keep_requests(KeepRequests::new());
+    let paying = |items: u32, at_once: usize| {
+        let handler = async move |steps: Steps, _: Bytes| pay(steps, items, at_once).await;
+        Router::new().route(PATH, post(handler)).layer(layer.clone()).with_state(())
+    };
+    let run = async |app: &Router, kind, keys, body: &Bytes| {
+        let before = logged().await;
+        let time = drive(app, kind, keys, body, 1).await;
+        // Parts are removed after the answer.
+        while layer.engine().operations() > 0 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+        (time, logged().await - before)
+    };
+
+    let (apps, small) = ([paying(10_000, AT_ONCE), paying(1_000, AT_ONCE)], payment_json(200));
+    let (mut times, mut bytes) = (<[Times; 2]>::default(), [0; 2]);
+    for side in interleaved(ROUNDS, apps.len()) {
+        let (time, logged) = run(&apps[side], Kind::FirstRun, fresh_keys(1), &small).await;
+        times[side].push(time);
+        bytes[side] += logged / ROUNDS as i64;
+    }
+    report(&format!("{name}, items"), ("10,000", &times[0]), ("1,000", &times[1]));
+    let ratio = bytes[0] as f64 / bytes[1] as f64;
+    println!("{name}, items, log: {} B / {} B = {ratio:.2}", bytes[0], bytes[1]);
+
+    // Random, so that the store cannot compress it.
+    let text: String = (0..60_000).map(|_| fastrand::alphanumeric()).collect();
+    let (app, large) = (paying(20, 1), Bytes::from(format!("{text:?}")));
+    let more = run(&app, Kind::FirstRun, fresh_keys(1), &large).await.1
+        - run(&app, Kind::FirstRun, fresh_keys(1), &small).await.1;
+    println!("{name}, a kept request of 60 kB in 20 steps: logged {:.2} times", more as f64 / 60e3);
+
+    let (app, body) = (paying(0, 1), payment_json(1 << 20));
+    let respelled = Bytes::from([&body[..], b" "].concat());
+    let (keys, mut times) = (fresh_keys(10), <[Times; 2]>::default());
+    drive(&app, Kind::FirstRun, keys.clone(), &body, 1).await;
+    for side in interleaved(2 * ROUNDS, 2) {
+        let body = [&body, &respelled][side];
+        times[side].push(drive(&app, Kind::Retry, keys.clone(), body, 1).await);
+    }
+    report(&format!("{name}, retry of 1 MiB"), ("identical", &times[0]), ("respelled", &times[1]));
+}
+
+async fn pay(steps: Steps, items: u32, at_once: usize) -> Response {
+    let pay = async |steps: Steps, (seller, ()): (u32, ())| {
+        steps.once("transfer", async |_| Ok::<_, Infallible>(format!("tr_{seller:024}"))).await
+    };
+    let Ok(paid) = steps.each("pay", (0..items).map(|seller| (seller, ())), at_once, pay).await;
+    assert_eq!(paid.len(), items as usize);
+    created()
+}
