@@ -162,6 +162,8 @@ impl Execution {
                 if may_have_landed {
                     // Rare paths are boxed, here and below, to keep the task of every request small.
                     Box::pin(hold.withdraw()).await;
+                } else {
+                    Box::pin(hold.remove_own_parts()).await;
                 }
                 return;
             }
@@ -189,13 +191,14 @@ pub(super) async fn perform<W: Work>(attempt: &Attempt, work: W, mut caller: Cal
     };
     let settled = attempt.hold().finish(outcome, reply).await;
     count(attempt, outcome, settled.effect, has_lapsed || settled.is_lost);
+    // Before the answer, since a process that runs one job may exit then.
+    if attempt.hold().has_spent_parts() {
+        Box::pin(attempt.hold().remove_spent_parts()).await;
+    }
     tell(caller, attempt, answer, delivery, &settled);
     // The caller does not wait while a write that has failed is retried.
     if let Some(write) = settled.unwritten {
         Box::pin(attempt.hold().keep_writing(*write)).await;
-    }
-    if attempt.hold().has_spent_parts() {
-        Box::pin(attempt.hold().remove_spent_parts()).await;
     }
     outcome
 }

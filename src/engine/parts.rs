@@ -6,7 +6,7 @@
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use super::{records::Records, telemetry};
+use super::{Engine, records::Records, telemetry};
 use crate::{
     model::{
         codec,
@@ -109,7 +109,12 @@ pub(super) async fn remove(
     removing.buffer_unordered(AT_ONCE).try_collect().await
 }
 
-/// Removes the part under `id`, unless its record needs it.
+/// Whether the claim that will point to the part which is stored as `entry` may still be on its way.
+pub(super) fn is_young(engine: &Engine, entry: &Entry) -> bool {
+    entry.age() < engine.settings().lease
+}
+
+/// Removes the part under `id`, which is not young, unless its record needs it.
 pub(super) async fn remove_if_spent(
     records: &Records,
     id: &RecordId,

@@ -321,12 +321,6 @@ impl Data {
         }
     }
 
-    /// Every part that is known of, for whoever removes the record.
-    pub(crate) fn into_parts(mut self) -> Parts {
-        self.drop_journal();
-        self.spent_parts
-    }
-
     pub(crate) fn has_begun_steps(&self) -> bool {
         self.journal.as_ref().is_some_and(|journal| journal.has_begun)
     }

@@ -86,8 +86,8 @@ impl Name {
     }
 
     /// The name of an item of this list. A bracket in its id is doubled, so that no two names run together.
-    pub(crate) fn of_item(&self, id: &impl fmt::Display) -> String {
-        format!("{}[{}]/", self.text, id.to_string().replace(']', "]]"))
+    pub(crate) fn of_item(&self, id: &str) -> String {
+        format!("{}[{}]/", self.text, id.replace(']', "]]"))
     }
 }
 
@@ -235,6 +235,11 @@ impl Step {
         &self.name[..self.item_len]
     }
 
+    /// The names of the lists that it is in. A bracket in a name or an id adds one that no list has.
+    pub(crate) fn lists(&self) -> impl Iterator<Item = &str> {
+        self.item().match_indices('[').map(|(at, _)| &self.name[..at])
+    }
+
     /// What counts against the limit in bytes: its name and its value.
     pub(crate) fn size(&self) -> usize {
         match &self.progress {
@@ -311,7 +316,9 @@ impl Journal {
     }
 
     pub(crate) fn has_item(&self, item: &str) -> bool {
-        self.archive.steps_of(item, 0).chain(&self.steps).any(|step| step.item() == item)
+        // The entry under the item's own name only says that it has taken no step.
+        let is_its_step = |step: &Step| step.item() == item && step.name != item;
+        self.archive.steps_of(item, 0).chain(&self.steps).any(is_its_step)
     }
 
     /// The first step of a kind that has an effect.

@@ -3,7 +3,9 @@
 //! Finished steps and a kept request never change. Once they are large, they are written as a *part*: an
 //! entry of its own, which is in the store before the record points to it.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{collections::HashMap, mem, ops::Range, sync::Arc};
+
+use bytes::Bytes;
 
 use super::{
     data::{Data, Phase},
@@ -26,7 +28,7 @@ const REQUEST: u32 = 0;
 /// Only one attempt has each owner's id, so no name is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct PartName {
-    /// The id of the attempt that wrote the part. It is also the version that the part was written at.
+    /// The id of the attempt that wrote the part. The part was written at this version too.
     pub(crate) writer: Version,
     number: u32,
 }
@@ -101,9 +103,10 @@ impl Parts {
         self.0.extend(other.0);
     }
 
-    fn next_for_steps(&self, writer: Version) -> PartName {
+    /// The number that follows all of those that `writer` has here.
+    fn next_number(&self, writer: Version) -> u32 {
         let ends = self.0.iter().filter(|range| range.0 == writer).map(|range| range.1.end);
-        PartName { writer, number: ends.fold(REQUEST + 1, u32::max) }
+        ends.fold(REQUEST + 1, u32::max)
     }
 }
 
@@ -161,15 +164,57 @@ impl Archive {
     }
 }
 
-/// Moving things out to parts, and reading them back.
-impl Journal {
+/// The parts of a record as a whole.
+impl Data {
     /// What `writer` should move out before it next writes the record, if anything.
     pub(crate) fn next_part(&self, writer: Version) -> Option<Part> {
-        let kept_request = self.kept_request.as_ref();
-        if kept_request.is_some_and(|it| it.len() * (self.step_count() + 1) > MAX_INLINE_REQUEST) {
-            let content = Self { kept_request: kept_request.cloned(), ..Self::default() };
-            return Some(Part { name: PartName { writer, number: REQUEST }, content });
+        let journal = self.journal.as_ref()?;
+        journal.request_part(writer).or_else(|| journal.steps_part(self.next_name(writer)))
+    }
+
+    /// One part in place of all that the journal has, for a store that has lost the record and so may have
+    /// lost those too.
+    pub(crate) fn part_for_lost_ones(&self, writer: Version) -> Option<Part> {
+        let steps = self.journal.as_ref()?.archive.steps.clone();
+        let name = PartName { writer, number: REQUEST + 1 };
+        (!steps.is_empty()).then(|| Part { name, content: Journal { steps, ..Journal::default() } })
+    }
+
+    /// Has the journal point to that part alone. A retry can bring a kept request again.
+    pub(crate) fn replace_parts(&mut self, only: Option<PartName>) {
+        if let Some(journal) = &mut self.journal {
+            self.spent_parts.append(mem::take(&mut journal.parts));
+            only.into_iter().for_each(|name| journal.parts.add(name));
         }
+    }
+
+    /// Every part that the store may have, for whoever removes the record.
+    pub(crate) fn into_parts(mut self) -> Parts {
+        if let (Phase::InFlight { owner: writer, .. }, Some(_)) = (&self.phase, &self.journal) {
+            let unconfirmed =
+                [self.next_name(*writer), PartName { writer: *writer, number: REQUEST }];
+            unconfirmed.into_iter().for_each(|name| self.spent_parts.add(name));
+        }
+        self.drop_journal();
+        self.spent_parts
+    }
+
+    fn next_name(&self, writer: Version) -> PartName {
+        let parts = self.journal.iter().map(|journal| &journal.parts).chain([&self.spent_parts]);
+        PartName { writer, number: parts.map(|it| it.next_number(writer)).fold(0, u32::max) }
+    }
+}
+
+/// Moving things out to parts, and reading them back.
+impl Journal {
+    pub(crate) fn request_part(&self, writer: Version) -> Option<Part> {
+        let is_costly = |kept: &&Bytes| kept.len() * (self.step_count() + 1) > MAX_INLINE_REQUEST;
+        let kept_request = Some(self.kept_request.as_ref().filter(is_costly)?.clone());
+        let content = Self { kept_request, ..Self::default() };
+        Some(Part { name: PartName { writer, number: REQUEST }, content })
+    }
+
+    fn steps_part(&self, name: PartName) -> Option<Part> {
         // One that an operator has given a value may be out of order, and stays.
         let movable = self.steps.iter().filter(|step| {
             matches!(step.progress, Progress::Finished(_))
@@ -179,8 +224,7 @@ impl Journal {
         (size > MAX_INLINE_STEPS).then(|| {
             let mut steps: Vec<_> = movable.cloned().collect();
             steps.sort_by_key(|step| step.finished_at);
-            let content = Self { steps, ..Self::default() };
-            Part { name: self.parts.next_for_steps(writer), content }
+            Part { name, content: Self { steps, ..Self::default() } }
         })
     }
 
@@ -223,7 +267,7 @@ mod tests {
         let moves_after = |size: usize| {
             let kept_request = Some(vec![0; size].into());
             let mut journal = Journal { kept_request, ..Journal::default() };
-            while journal.next_part(WRITER).is_none() {
+            while journal.request_part(WRITER).is_none() {
                 journal.put(&journal.steps.len().to_string(), Kind::Read, Progress::NotApplied, 0);
             }
             journal.steps.len()
@@ -238,7 +282,8 @@ mod tests {
         for number in 1..=5_000 {
             let done = Progress::Finished("1".into());
             journal.put(&number.to_string(), Kind::Repeatable, done, 0).finished_at = Some(number);
-            journal.next_part(WRITER).into_iter().for_each(|part| journal.point_to(part));
+            let name = PartName { writer: WRITER, number: journal.parts.next_number(WRITER) };
+            journal.steps_part(name).into_iter().for_each(|part| journal.point_to(part));
             assert!(journal.steps.len() <= MAX_INLINE_STEPS / STEP_OVERHEAD);
         }
         assert_eq!((journal.step_count(), journal.parts.0.len()), (5_001, 1));

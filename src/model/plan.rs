@@ -54,6 +54,8 @@ pub(crate) struct Visits {
     pub(crate) wakes: BTreeMap<String, (u64, Option<Bytes>)>,
     /// The steps that an undo names.
     pub(crate) undoable: HashSet<String>,
+    /// The lists whose items have all finished.
+    pub(crate) whole_lists: HashSet<String>,
     /// Whether the handler has been dropped, and its undos are running.
     pub(crate) is_undoing: bool,
     pub(crate) halt: Option<Halt>,
@@ -117,9 +119,19 @@ impl Visits {
     }
 
     fn has_dropped(&self, step: &Step) -> bool {
-        let is_its_list =
-            |name: &String| step.item().strip_prefix(name).is_some_and(|id| id.starts_with('['));
-        self.dropped.contains(&step.name) || self.dropped.iter().any(is_its_list)
+        self.dropped.contains(&step.name) || step.lists().any(|list| self.dropped.contains(list))
+    }
+
+    /// Whether an undo names `step` or its list. One for a list cannot know how far that has got, and so
+    /// counts only if all its items have finished.
+    pub(crate) fn can_undo(&self, step: &Step) -> bool {
+        let covers = |list| self.undoable.contains(list) && self.whole_lists.contains(list);
+        self.undoable.contains(&step.name) || step.lists().any(covers)
+    }
+
+    /// Whether an undo that names `step` has something to take back.
+    pub(crate) fn has_happened(&self, step: &Step) -> bool {
+        step.has_value() && (step.kind != Kind::List || self.whole_lists.contains(&step.name))
     }
 
     /// Whether `step` has returned in this attempt, or never will.

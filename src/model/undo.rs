@@ -91,7 +91,7 @@ pub(crate) fn turn(journal: &Journal, visits: &Visits) -> Turn {
         return halt(step, Cause::Unsettled);
     }
     let is_decided = matches!(journal.course, Course::Undoing(_));
-    match forward().find(|step| step.may_have_effect() && !visits.undoable.contains(&step.name)) {
+    match forward().find(|step| step.may_have_effect() && !visits.can_undo(step)) {
         Some(step) if is_decided => halt(step, Cause::UndoRemoved),
         Some(step) if reply.is_some() => halt(step, Cause::NoReturn),
         Some(_) => Turn::Take(Course::PastReturn),

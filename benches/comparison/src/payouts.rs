@@ -1,6 +1,6 @@
 //! What many items and a large request cost each durable store, in time and in bytes of its log.
 
-use std::{convert::Infallible, path::PathBuf, time::Duration};
+use std::{convert::Infallible, path::PathBuf};
 
 use axum::{Router, response::Response, routing::post};
 use bytes::Bytes;
@@ -60,10 +60,6 @@ async fn measure(name: &str, store: impl Store, logged: impl AsyncFn() -> i64) {
     let run = async |app: &Router, kind, keys, body: &Bytes| {
         let before = logged().await;
         let time = drive(app, kind, keys, body, 1).await;
-        // Parts are removed after the answer.
-        while layer.engine().operations() > 0 {
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
         (time, logged().await - before)
     };
 

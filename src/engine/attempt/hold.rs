@@ -341,6 +341,7 @@ impl Hold {
         if self.write_until_answered(write).await.is_err() {
             self.report_dropped_outcome();
         }
+        self.remove_spent_parts().await;
     }
 
     /// Retries a final write that failed, until the store answers.
@@ -403,7 +404,10 @@ impl Hold {
                         return Ok(());
                     }
                 }
-                Ok(Written::Mismatch(None)) => self.put_back(stored, write),
+                Ok(Written::Mismatch(None)) => {
+                    Box::pin(self.put_back_parts()).await.map_err(WriteError::Store)?;
+                    self.put_back(stored, write);
+                }
                 Ok(Written::Locked) => break,
                 Err(error) => self.after_failure(stored, write, error)?,
             }
@@ -522,12 +526,15 @@ impl Hold {
 impl Hold {
     async fn acquire_lease(&self) -> Result<Written, StoreError> {
         let mut stored = self.turn().await;
-        if self.saves.is_some() {
-            // Nothing is claimed if this fails, so there is nothing to withdraw.
-            self.write_parts(&mut stored).await.map_err(StoreError::not_sent)?;
-        }
         let (records, sent) = (self.engine.records(), Instant::now());
         let _pass = records.breaker.try_pass(&self.id).await?;
+        if self.saves.is_some() {
+            // Steps stay until the claim has landed, because only a claim keeps its parts from being removed.
+            let request = self.inspect(|data| data.journal.as_ref()?.request_part(self.owner));
+            stored.unconfirmed_part = request.map(Box::new);
+            // Nothing is claimed if this fails, so there is nothing to withdraw.
+            Box::pin(self.write_part(&mut stored)).await.map_err(StoreError::not_sent)?;
+        }
         // The store gives up a little before the timeout does, so that it can say "not sent".
         let claim = self.claim().with_send_by(sent + records.timeout / 5 * 4);
         let written = records.put(&self.id, stored.version, &claim).await?;
@@ -665,28 +672,41 @@ impl Hold {
     pub(super) async fn write_parts(&self, stored: &mut Stored) -> Result<(), StoreError> {
         loop {
             if stored.unconfirmed_part.is_none() {
-                let next = self.inspect(|data| data.journal.as_ref()?.next_part(self.owner));
-                stored.unconfirmed_part = next.map(Box::new);
+                stored.unconfirmed_part = self.data().next_part(self.owner).map(Box::new);
             }
-            let Some(part) = &stored.unconfirmed_part else { return Ok(()) };
-            match Box::pin(parts::write(self.engine.records(), &self.id, part)).await {
-                // A store that has no room for a new entry may still take a larger record.
-                Err(error) if error.is_full() || error.is_refused() => return Ok(()),
-                written => written?,
-            }
-            if let Some((journal, part)) =
-                self.data().journal.as_mut().zip(stored.unconfirmed_part.take())
-            {
-                journal.point_to(*part);
+            if stored.unconfirmed_part.is_none() || !Box::pin(self.write_part(stored)).await? {
+                return Ok(());
             }
         }
+    }
+
+    /// Writes the unconfirmed part, and gives whether the journal now points to it.
+    async fn write_part(&self, stored: &mut Stored) -> Result<bool, StoreError> {
+        let Some(part) = &stored.unconfirmed_part else { return Ok(false) };
+        match parts::write(self.engine.records(), &self.id, part).await {
+            // A store that has no room for a new entry may still take a larger record.
+            Err(error) if error.is_full() || error.is_refused() => return Ok(false),
+            written => written?,
+        }
+        let mut data = self.data();
+        let both = data.journal.as_mut().zip(stored.unconfirmed_part.take());
+        Ok(both.map(|(journal, part)| journal.point_to(*part)).is_some())
+    }
+
+    async fn put_back_parts(&self) -> Result<(), StoreError> {
+        let part = self.data().part_for_lost_ones(Version::fresh());
+        if let Some(part) = &part {
+            parts::write(self.engine.records(), &self.id, part).await?;
+        }
+        self.data().replace_parts(part.map(|part| part.name));
+        Ok(())
     }
 
     pub(crate) fn has_spent_parts(&self) -> bool {
         !self.data().spent_parts.is_empty()
     }
 
-    /// Call this last. A part that cannot be removed is left to recovery, here and below.
+    /// It does nothing before the store has the attempt's end. A part that cannot be removed is left to recovery, here and below.
     pub(crate) async fn remove_spent_parts(&self) {
         if self.turn().await.has_end {
             let spent = self.data().spent_parts.clone();
@@ -694,7 +714,7 @@ impl Hold {
         }
     }
 
-    /// Removes what was written for a claim that has lost.
+    /// Removes what was written for a claim that has not landed.
     pub(crate) async fn remove_own_parts(&self) {
         let own = self.inspect(|data| Some(data.journal.as_ref()?.parts.written_by(self.owner)));
         let _ = parts::remove(self.engine.records(), &self.id, own.unwrap_or_default()).await;

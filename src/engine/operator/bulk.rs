@@ -149,7 +149,7 @@ impl Operator {
                 return self.redact_slot(&id, &entry).await.map(|()| false);
             }
             if let Some(name) = PartName::at(&id) {
-                return self.remove_spent_part(&id, name).await;
+                return self.remove_spent_part(&id, name, &entry).await;
             }
             let Some(record) = self.decode(&id, entry)? else { return Ok(false) };
             self.redact_record(&record).await
@@ -201,8 +201,12 @@ impl Operator {
         &self,
         id: &RecordId,
         name: PartName,
+        entry: &Entry,
     ) -> Result<bool, OperatorError> {
-        Ok(parts::remove_if_spent(self.engine.records(), id, name).await.map(|()| false)?)
+        if !parts::is_young(&self.engine, entry) {
+            parts::remove_if_spent(self.engine.records(), id, name).await?;
+        }
+        Ok(false)
     }
 
     /// Removes all of a scope's records but its live claims, as when a tenant is deleted. **Retries
@@ -223,7 +227,7 @@ impl Operator {
         let (records, version) = (self.engine.records(), entry.version());
         // A live claim stays, and so do its parts. Those of any other record go with it, below.
         if let Some(name) = PartName::at(&id) {
-            return self.remove_spent_part(&id, name).await;
+            return self.remove_spent_part(&id, name, &entry).await;
         }
         if id.attachment().is_some() || id.namespace() != self.engine.settings().namespace {
             return Ok(records.remove(&id, version).await.map(|_| false)?);

@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::Recovery;
 use crate::{
-    engine::telemetry,
+    engine::{parts, telemetry},
     model::{
         parts::PartName,
         schedule::{self, Group, Schedule},
@@ -128,8 +128,7 @@ impl Recovery {
     }
 
     fn sort(&self, id: RecordId, entry: Entry, counts: &mut Counts) {
-        // The claim that will point to a young part may still be on its way.
-        if PartName::at(&id).is_some() && entry.age() < self.engine.settings().lease {
+        if PartName::at(&id).is_some() && parts::is_young(&self.engine, &entry) {
             return;
         }
         if id.attachment().is_some() {

@@ -1,70 +1,71 @@
 //! Runs the same steps for each item of a list.
 
 use std::{
-    collections::VecDeque, convert::Infallible, fmt::Display, future::poll_fn, pin::pin, task::Poll,
+    collections::VecDeque,
+    convert::Infallible,
+    future::{pending, poll_fn},
+    task::Poll,
 };
 
+use bytes::Bytes;
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use serde::{Serialize, de::DeserializeOwned};
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+use serde_json::value::RawValue;
+use tokio::task::coop::consume_budget;
 
 use super::{
     Steps,
-    run::{Start, halt, or_if_dropped, recall, start, visit},
+    run::{Start, decode, halt, or_if_dropped, recall, start, visit},
 };
 use crate::{
     engine::Attempt,
     model::{
-        journal::{Kind, Name},
+        journal::{Kind, Name, Step},
         plan::{check_items, enter},
         rejections::Cause,
     },
     timing::unix_millis,
 };
 
-/// After this many errors no new item starts. A provider that is down would leave them all in doubt, and
-/// every write carries the steps that have not finished.
-const MAX_ERRORS: usize = 256;
+/// Once this many items have failed, no new one starts. A provider that is down would leave them all in
+/// doubt, and every write carries the steps that have not finished.
+const MAX_FAILED_ITEMS: usize = 256;
 
-pub(super) async fn run<Id, Item, T, E>(
+pub(super) async fn run<Item: Serialize + DeserializeOwned, T, E>(
     attempt: &Attempt,
     name: Name,
-    items: Vec<(Id, Item)>,
+    items: Vec<Item>,
     concurrency: usize,
-    step: impl AsyncFnOnce(Steps, (Id, Item)) -> Result<T, E> + Clone,
-) -> Result<Vec<T>, E>
-where
-    Id: Display + Serialize + DeserializeOwned,
-    Item: Serialize + DeserializeOwned,
-{
-    let items = pin_list(attempt, &name, items).await;
+    step: impl AsyncFnOnce(Steps, Item) -> Result<T, E> + Clone,
+) -> Result<Vec<T>, E> {
+    let (ids, items) = pin_list(attempt, &name, items).await;
     let mut results: Vec<_> = items.iter().map(|_| None).collect();
-    let items = items.into_iter().enumerate().map(|(at, pair)| (at, name.of_item(&pair.0), pair));
+    let items = ids.iter().map(|id| name.of_item(id)).zip(items).enumerate();
     let (mut begun, mut fresh): (VecDeque<_>, VecDeque<_>) =
-        items.partition(|(_, item, _)| has_begun(attempt, item));
+        items.partition(|(_, (item, _))| has_begun(attempt, item));
 
-    let (mut running, mut errors) = (FuturesUnordered::new(), 0);
-    let all = poll_fn(move |cx| {
+    let (mut running, mut failed) = (FuturesUnordered::new(), 0);
+    let all = poll_fn(|cx| {
         loop {
-            while let Poll::Ready(Some((at, result))) = running.poll_next_unpin(cx) {
-                errors += usize::from(Result::is_err(&result));
+            while let Poll::Ready(Some((at, has_failed, result))) = running.poll_next_unpin(cx) {
+                failed += usize::from(has_failed);
                 results[at] = Some(result);
             }
             let next = if begun.is_empty() {
-                fresh.pop_front_if(|_| running.len() < concurrency && errors < MAX_ERRORS)
+                fresh.pop_front_if(|_| running.len() < concurrency && failed < MAX_FAILED_ITEMS)
             } else {
                 // An undo needs every item that has begun, so one that rests gives up its place.
-                begun.pop_front_if(|_| {
-                    running.len().saturating_sub(attempt.visits().resting) < concurrency
-                })
+                let resting = attempt.visits().resting;
+                begun.pop_front_if(|_| running.len().saturating_sub(resting) < concurrency)
             };
             match next {
-                Some((at, item, pair)) => {
-                    let steps = Steps::of_item(attempt.clone(), item.clone());
-                    running.push(run_item(attempt, at, item, step.clone()(steps, pair)));
+                Some((at, (item, value))) => {
+                    running.push(run_item(attempt, at, item, value, step.clone()));
                 }
-                None if running.is_empty() => {
-                    return Poll::Ready(results.drain(..).flatten().collect());
-                }
+                None if running.is_empty() => return Poll::Ready(()),
                 None => return Poll::Pending,
             }
         }
@@ -73,81 +74,125 @@ where
     let give_up = || {
         let mut visits = attempt.visits();
         if visits.halt.is_none() && !visits.is_undoing {
-            visits.failures.push(name);
+            visits.failures.push(name.clone());
         }
     };
-    or_if_dropped(all, give_up).await
+    or_if_dropped(all, give_up).await;
+
+    // The items have swallowed their steps' errors, and the values would pass for those of the whole list.
+    if !fresh.is_empty() && results.iter().flatten().all(Result::is_ok) {
+        let first = attempt.visits().failed().unwrap_or_default().to_owned();
+        halt(attempt, &name, Cause::AfterFailure(first));
+        return pending().await;
+    }
+    if failed == 0 {
+        attempt.visits().whole_lists.insert(name.to_string());
+    }
+    results.into_iter().flatten().collect()
 }
 
-/// Gives the list as the first attempt had it.
-async fn pin_list<Id, Item>(
+/// Gives the ids and the items as the first attempt had them.
+async fn pin_list<Item: Serialize + DeserializeOwned>(
     attempt: &Attempt,
     name: &Name,
-    items: Vec<(Id, Item)>,
-) -> Vec<(Id, Item)>
-where
-    Id: Display + Serialize + DeserializeOwned,
-    Item: Serialize + DeserializeOwned,
-{
+    items: Vec<Item>,
+) -> (Vec<String>, Vec<Item>) {
     let step = async move {
         let step = match start(attempt, name, Kind::List).await? {
-            Start::Finished(json) => return recall(&json).map(Ok),
+            Start::Finished(json) => return Ok(Ok((ids_in(&json)?, recall(&json)?))),
             Start::Run(step) => step,
             Start::LookUp(_) => return Err(Cause::KindChanged),
         };
-        {
-            let size = step.encode(&items).map_err(Cause::ValueRefused)?.len();
-            let ids: Vec<_> = items.iter().map(|(id, _)| id.to_string()).collect();
-            let (visits, hold) = (attempt.visits(), attempt.hold());
-            let limits = hold.engine().settings().journal_limits;
-            hold.inspect(|data| {
-                let journal = data.journal.as_ref();
-                journal.map_or(Ok(()), |it| check_items(it, &visits, limits, name, &ids, size))
-            })?;
-        }
+        let json = step.encode(&items).map_err(Cause::ValueRefused)?;
+        let (ids, items) = (ids_in(&json)?, decode(&json).map_err(Cause::ValueRefused)?);
+        check(attempt, name, &ids, &json)?;
         step.enter().await;
-        step.finish(&items).map(Ok::<_, Infallible>)
+        attempt.hold().edit(|data| data.finish_step(name, Some(json), unix_millis()));
+        Ok(Ok::<_, Infallible>((ids, items)))
     };
-    let Ok(items) = visit(attempt, name, Kind::List, step).await;
-    items
+    let Ok(pinned) = visit(attempt, name, Kind::List, step).await;
+    pinned
 }
 
-async fn run_item<T, E>(
+/// An id is named by its stored JSON, without a string's quotes, so that no deploy can change its key.
+fn ids_in(list: &[u8]) -> Result<Vec<String>, Cause> {
+    let pairs: Vec<(Box<RawValue>, IgnoredAny)> = recall(list)?;
+    let text = |json: &str| serde_json::from_str(json).unwrap_or_else(|_| json.to_owned());
+    Ok(pairs.iter().map(|(id, _)| text(id.get())).collect())
+}
+
+fn check(attempt: &Attempt, name: &Name, ids: &[String], list: &Bytes) -> Result<(), Cause> {
+    let (visits, hold) = (attempt.visits(), attempt.hold());
+    let limits = hold.engine().settings().journal_limits;
+    hold.inspect(|data| {
+        let journal = data.journal.as_ref();
+        journal.map_or(Ok(()), |it| check_items(it, &visits, limits, name, ids, list.len()))
+    })
+}
+
+/// Gives the item's `position`, whether it or one of its steps has failed, and its result.
+async fn run_item<Item, T, E>(
     attempt: &Attempt,
     position: usize,
     item: String,
-    run: impl Future<Output = Result<T, E>>,
-) -> (usize, Result<T, E>) {
-    let (mut run, mut has_waited) = (pin!(run), false);
-    let result = poll_fn(|cx| {
+    value: Item,
+    step: impl AsyncFnOnce(Steps, Item) -> Result<T, E>,
+) -> (usize, bool, Result<T, E>) {
+    // Items that have finished wait for nothing, and a long list of them must not keep the lease from renewal.
+    consume_budget().await;
+    let (hold, name) = (attempt.hold(), Name::new(&item, ""));
+    if hold.inspect(|data| data.step(&name).is_some_and(Step::may_have_effect)) {
+        halt(attempt, &name, Cause::ItemWithoutSteps);
+        return pending().await;
+    }
+    let (mut run, mut has_waited) =
+        (Box::pin(step(Steps::of_item(attempt.clone(), item.clone()), value)), false);
+    let watched = poll_fn(|cx| {
         let polled = run.as_mut().poll(cx);
         has_waited |= polled.is_pending();
         polled
-    })
-    .await;
-    let (hold, name) = (attempt.hold(), Name::new(&item, ""));
-    if has_waited && !has_begun(attempt, &item) {
-        // Whatever it has done, the next attempt would do again. So that is left in doubt.
-        let (visits, kind) = (attempt.visits(), Kind::Once { has_look_up: false });
-        hold.edit_and_save(|data| {
-            enter(data.journal.get_or_insert_default(), &visits, &name, kind, unix_millis());
-        });
-        drop(visits);
+    });
+    // Whatever has stopped another item for taking no step is likely to hold for this one.
+    let when_dropped = || {
+        if attempt.halted_by().is_some_and(|halt| halt.cause == Cause::ItemWithoutSteps) {
+            doubt_if_stepless(attempt, &name);
+        }
+    };
+    let result = or_if_dropped(watched, when_dropped).await;
+
+    if has_waited && doubt_if_stepless(attempt, &name) {
         halt(attempt, &name, Cause::ItemWithoutSteps);
     } else if result.is_err() {
         attempt.visits().failures.push(name);
-    } else {
-        let visits = attempt.visits();
-        let missed = hold
-            .inspect(|data| Some(visits.missed_in(data.journal.as_ref()?, &item)?.name.clone()));
-        drop(visits);
-        missed.into_iter().for_each(|step| halt(attempt, &step, Cause::NotReached));
+    } else if let Some(step) = missed_in(attempt, &item) {
+        halt(attempt, &step, Cause::NotReached);
     }
     // No handler gets past a halt.
     if attempt.halted_by().is_some() {
-        std::future::pending::<()>().await;
+        pending::<()>().await;
     }
-    (position, result)
+    let has_failed = attempt.visits().failures.iter().any(|it| it.item().starts_with(&item));
+    (position, has_failed, result)
+}
+
+/// Whatever an item has done without a step, the next attempt would do again. So the item itself is then
+/// recorded as a step in doubt, under `name`. Gives whether it was.
+fn doubt_if_stepless(attempt: &Attempt, name: &Name) -> bool {
+    let is_stepless = !has_begun(attempt, name.item());
+    if is_stepless {
+        let (visits, kind) = (attempt.visits(), Kind::Once { has_look_up: false });
+        attempt.hold().edit_and_save(|data| {
+            enter(data.journal.get_or_insert_default(), &visits, name, kind, unix_millis());
+        });
+    }
+    is_stepless
+}
+
+fn missed_in(attempt: &Attempt, item: &str) -> Option<String> {
+    let visits = attempt.visits();
+    attempt
+        .hold()
+        .inspect(|data| Some(visits.missed_in(data.journal.as_ref()?, item)?.name.clone()))
 }
 
 fn has_begun(attempt: &Attempt, item: &str) -> bool {

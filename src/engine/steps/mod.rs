@@ -188,7 +188,7 @@ impl Steps {
     /// # Errors
     ///
     /// With the first error in the list, once the other items have finished. The next attempt runs only
-    /// what is left. After 256 errors no new item starts.
+    /// what is left. Once 256 items have failed, no new one starts.
     pub fn each<Id, Item, T, E>(
         &self,
         name: impl Into<String>,
@@ -197,7 +197,7 @@ impl Steps {
         step: impl AsyncFnOnce(Self, (Id, Item)) -> Result<T, E> + Clone,
     ) -> impl Future<Output = Result<Vec<T>, E>>
     where
-        Id: Display + Serialize + DeserializeOwned,
+        Id: Serialize + DeserializeOwned,
         Item: Serialize + DeserializeOwned,
     {
         let (name, items) = (self.recorded_name(name.into()), items.into_iter().collect());
@@ -252,9 +252,7 @@ impl Steps {
     ) where
         Fut: Future<Output = Result<T, E>> + Send + 'static,
     {
-        let names: Vec<_> =
-            names.into_names().into_iter().map(|it| self.recorded_name(it).to_string()).collect();
-        self.attempt.visits().undoable.extend(names.iter().cloned());
+        let names = self.make_undoable(names);
         let run = Box::new(|steps| undo(steps).map(|result| result.is_ok()).boxed());
         self.attempt.undos().push(Undo { names, item: self.item.clone(), run });
     }
@@ -262,7 +260,7 @@ impl Steps {
     /// Says that the steps `names` leave nothing to take back, as a declined charge does, so that they are
     /// no point of no return.
     pub fn needs_no_undo(&self, names: impl StepNames) {
-        self.on_undo(names, async |_| Ok::<_, ()>(()));
+        self.make_undoable(names);
     }
 
     /// Undoes the operation, and ends it with `response`: an axum response or a [`Reply`](crate::Reply).
@@ -359,6 +357,13 @@ impl Steps {
             }
         };
         visit(&self.attempt, &name, kind, step).await
+    }
+
+    fn make_undoable(&self, names: impl StepNames) -> Vec<String> {
+        let names = names.into_names().into_iter();
+        let names: Vec<_> = names.map(|name| self.recorded_name(name).to_string()).collect();
+        self.attempt.visits().undoable.extend(names.iter().cloned());
+        names
     }
 
     fn recorded_name(&self, own: String) -> Name {

@@ -31,6 +31,9 @@ use crate::{
 
 const MOMENT: Duration = Duration::from_millis(1);
 
+/// Reads cost no write until the record has this many steps.
+const MANY_STEPS: usize = 512;
+
 tokio::task_local! {
     /// The attempt and the kind of the step whose closure is being polled.
     static INSIDE: (AttemptId, Kind);
@@ -356,6 +359,11 @@ impl<'a> Running<'a> {
         };
         match (entered, self.kind) {
             (None, _) => pending().await,
+            // Only a save moves steps to parts, and each step looks through those that are in the record.
+            (_, Kind::Read) if hold.inspect(|data| data.steps().len() > MANY_STEPS) => {
+                self.record(Progress::NotApplied);
+                hold.until_saved().await;
+            }
             // What a wait has pinned is saved when it parks or ends, and nothing depends on it before.
             (_, Kind::Read | Kind::Wait | Kind::List) => {}
             (_, Kind::Transaction) => hold.until_saved().await,
@@ -427,9 +435,9 @@ impl<'a> Running<'a> {
         let value = json.clone().and_then(|json| decode(&json));
         let finish = |data: &mut Data| data.finish_step(self.name, json.ok(), unix_millis());
         match (value, self.kind) {
-            (Err(cause), Kind::Read | Kind::List) => Err(Cause::ValueRefused(cause)),
+            (Err(cause), Kind::Read) => Err(Cause::ValueRefused(cause)),
             // The next step's intent takes it along, and until then nothing depends on it.
-            (Ok(value), Kind::Read | Kind::List) => {
+            (Ok(value), Kind::Read) => {
                 hold.edit(finish);
                 Ok(value)
             }

@@ -98,9 +98,15 @@ pub(crate) async fn rest(attempt: &Attempt) {
 pub(crate) async fn run_undos(attempt: &Attempt) -> Ending {
     attempt.visits().begin_undoing();
     while let Some(undo) = attempt.pop_undo() {
-        let is_needed = attempt.hold().inspect(|data| {
-            undo.names.iter().any(|name| data.step(name).is_some_and(Step::has_value))
-        });
+        let is_needed = {
+            let visits = attempt.visits();
+            attempt.hold().inspect(|data| {
+                undo.names
+                    .iter()
+                    .filter_map(|name| data.step(name))
+                    .any(|it| visits.has_happened(it))
+            })
+        };
         if is_needed && !run_undo(attempt, undo).await {
             return Ending::without_status(Exit::Failure);
         }
@@ -124,13 +130,14 @@ async fn run_undo(attempt: &Attempt, undo: Undo) -> bool {
     let (mut run, mut is_entered) = ((undo.run)(Steps::of_item(attempt.clone(), undo.item)), false);
     let has_succeeded = poll_fn(|cx| {
         let polled = run.as_mut().poll(cx);
-        let visits = attempt.visits();
+        let mut visits = attempt.visits();
         let is_stepless = visits.reached.len() == reached;
         if is_stepless != is_entered {
             is_entered = is_stepless;
             hold.edit_and_save(|data| {
                 let journal = data.journal.get_or_insert_default();
                 if is_stepless {
+                    visits.pass(journal, "");
                     enter(
                         journal,
                         &visits,

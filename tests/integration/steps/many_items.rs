@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokio::time::{sleep, timeout};
-use tower_idempotency::{Cancellation, KeepRequests, Reply};
+use tower_idempotency::{Cancellation, KeepRequests, Reply, Resolution};
 
 use super::*;
 
@@ -143,13 +143,14 @@ async fn no_step_follows_a_list_that_has_failed_or_was_given_up() {
 
 #[tokio::test(start_paused = true)]
 async fn an_item_whose_effect_is_in_no_step_is_not_run_again() {
-    let calls = Calls::default();
-    let app = app(&resumable(), &calls, async |_, steps, calls| {
+    let (layer, calls) = (resumable(), Calls::default());
+    let app = app(&layer, &calls, async |_, steps, calls| {
         let careless = async |_, (seller, ()): (u32, ())| {
-            sleep(millis(1)).await;
-            calls.make(&format!("pay{seller}"), "")
+            let paid = calls.make(&format!("pay{seller}"), "");
+            sleep(millis(seller.into())).await;
+            paid
         };
-        steps.each("pay", sellers(1..4), 1, careless).await.map(drop)
+        steps.each("pay", sellers(1..4), 2, careless).await.map(drop)
     });
     assert_names(
         &app.send(keyed("k")).await,
@@ -157,8 +158,49 @@ async fn an_item_whose_effect_is_in_no_step_is_not_run_again() {
         "pay[1]/",
         "outside any step",
     );
-    assert_eq!(app.gist(keyed("k")).await, "500 RECONCILE_REQUIRED");
-    assert_eq!(calls.names(), "pay1");
+    let operator = layer.engine().operator();
+    for item in ["pay[1]/", "pay[2]/"] {
+        let version = operator.record("acme", "k").await.unwrap().unwrap().version();
+        let applied = Resolution::Applied(Reply::value(&1).unwrap());
+        operator.resolve_step("acme", "k", version, item, applied).await.unwrap();
+        assert_eq!(app.gist(keyed("k")).await, "500 RECONCILE_REQUIRED");
+    }
+    assert_eq!(calls.names(), "pay1 pay2");
+}
+
+#[tokio::test]
+async fn items_that_swallow_their_errors_are_stopped_too() {
+    let calls = Calls::default();
+    let app = app(&resumable(), &calls, async |_, steps, calls| {
+        let item =
+            async |steps, (seller, ())| Outcome::Ok(pay(&steps, &calls, seller, false).await.ok());
+        steps.each("pay", sellers(0..400), 1, item).await.map(drop)
+    });
+    assert_names(&app.send(keyed("k")).await, "500 INTERRUPTED", "pay", "has failed");
+    assert_each_once(&calls, 256);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_undo_for_a_list_counts_only_once_all_its_items_have_finished() {
+    for (refusing, gist, names) in [
+        (9, "402 ran", "pay1 pay2 refund"),
+        (2, "500 RECONCILE_REQUIRED", "pay1"),
+        (1, "402 ran", ""),
+    ] {
+        let calls = Calls::default();
+        let app = app(&resumable(), &calls, move |_, steps, calls| async move {
+            let refusal = || Reply::json(StatusCode::PAYMENT_REQUIRED, &"broke").unwrap();
+            let for_undo = calls.clone();
+            steps.on_undo("pay", async move |steps| once(&steps, &for_undo, "refund").await);
+            let item = async |steps: Steps, (seller, ())| match seller == refusing {
+                true => steps.undo(refusal()).await,
+                false => pay(&steps, &calls, seller, true).await,
+            };
+            steps.each("pay", sellers(1..3), 1, item).await?;
+            steps.undo::<Outcome>(refusal()).await
+        });
+        assert_eq!((app.gist(keyed("k")).await.as_str(), calls.names().as_str()), (gist, names));
+    }
 }
 
 #[tokio::test(start_paused = true)]

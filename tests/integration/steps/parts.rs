@@ -223,6 +223,45 @@ async fn a_part_whose_write_goes_unanswered_is_sent_again_as_it_was() {
     }
 }
 
+#[tokio::test]
+async fn an_owner_puts_back_the_steps_that_its_store_has_lost() {
+    let (layer, calls) = (keeping(MemoryStore::new()), Calls::default());
+    let store = layer.store().clone();
+    let app = app(&layer, &calls, move |run, steps, calls| {
+        let store = store.clone();
+        async move {
+            let item = async |steps, (seller, ())| pay(&steps, &calls, seller, true).await;
+            steps.each("first", sellers(0..SELLERS), 50, item).await?;
+            let id = RecordId::new("", "acme", "k").unwrap();
+            let record = (id.clone(), store.read(&id).await.unwrap().unwrap());
+            for (id, entry) in parts(&store).await.into_iter().chain([record]).filter(|_| run == 1)
+            {
+                let _ = store.remove(&id, entry.version()).await.unwrap();
+            }
+            steps.each("then", sellers(SELLERS..2 * SELLERS), 50, item).await.and(fail_if(run == 1))
+        }
+    });
+    assert_eq!([app.gist(large()).await, app.gist(large()).await], ["500 ran", "200 ran"]);
+    assert_each_once(&calls, 2 * SELLERS as usize);
+    assert_eq!(parts(layer.store()).await.len(), 0);
+}
+
+#[tokio::test]
+async fn a_claim_that_loses_takes_its_part_away() {
+    let (layer, gate) = (keeping(Faulty::new(MemoryStore::new())), Gate::new());
+    let layer = layer.takes_steps("POST /v1/charges");
+    let held = gate.clone();
+    let app = app(&layer, &Calls::default(), move |_, _, _| held.pass());
+    // Its headers make it large, so it is claimed without a reading.
+    let request = || keyed("k").with("x-memo", "x".repeat(40_000));
+    let _running = tokio::spawn(app.send(request()));
+    gate.reached_by(1).await;
+    layer.store().calls();
+    assert_eq!(app.gist(request()).await, "429 IN_FLIGHT");
+    eventually("one part", async || (parts(layer.store()).await.len() == 1).then_some(())).await;
+    assert!(layer.store().calls().contains(&Call::Remove));
+}
+
 /// Counts the bytes that are written.
 #[derive(Clone, Default)]
 struct Metered(MemoryStore, Arc<Mutex<usize>>);
