@@ -46,7 +46,7 @@ impl Filter {
         self
     }
 
-    /// Only records in this state. All but committed and failed ones are found by an index.
+    /// Only records in this state. All but committed, failed and cancelled ones are found by an index.
     pub fn state(mut self, state: State) -> Self {
         self.state = Some(state);
         self

@@ -139,7 +139,8 @@ async fn a_wait_is_accepted_unless_it_has_an_interim_response() {
 
 #[tokio::test(start_paused = true)]
 async fn what_cannot_be_promised_is_answered_as_without_the_setting() {
-    let layer = resumable(MemoryStore::new()).always_respond_async("/v1/keys/");
+    let keep = tower_idempotency::KeepRequests::new().max_size(60_000);
+    let layer = resumable(MemoryStore::new()).keep_requests(keep).always_respond_async("/v1/keys/");
     let shop = Shop::new(layer.clone(), async |steps: Steps, world| {
         let check = async || Outcome::Ok(steps.attempt().key() != "refused");
         let is_allowed = steps.read("check", check).await?;
