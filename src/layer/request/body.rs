@@ -2,6 +2,7 @@
 
 use std::{
     fmt,
+    panic::{RefUnwindSafe, UnwindSafe},
     pin::Pin,
     task::{Context, Poll},
 };
@@ -124,6 +125,10 @@ impl<B: Body<Data = Bytes>> Body for RequestBody<B> {
         }
     }
 }
+
+// The attempt, and the channels and locks of a lent or observed body, stay whole if a handler panics.
+impl<B: UnwindSafe> UnwindSafe for RequestBody<B> {}
+impl<B: RefUnwindSafe> RefUnwindSafe for RequestBody<B> {}
 
 impl<B> fmt::Debug for RequestBody<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
