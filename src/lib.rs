@@ -22,6 +22,48 @@
 //! **A replay skips everything inside the layer**, authenticating extractors and interceptors too.
 //! Authenticate outside it, and take the [`Scope`] from the result.
 //!
+//! # In production
+//!
+//! This service has a shared store, sealed records, a finisher, the console and a clean shutdown. It
+//! needs the features `postgres`, `sealing` and `console`.
+//!
+//! ```no_run
+//! # #[cfg(all(feature = "console", feature = "postgres", feature = "sealing"))]
+//! # async fn serve() -> Result<(), axum::BoxError> {
+//! # use axum::{extract::Request, http::StatusCode};
+//! # #[derive(Clone)] struct User(u64);
+//! # async fn checkout(_: tower_idempotency::Steps) {}
+//! # async fn authenticate(_: Request) -> Result<Request, StatusCode> { Err(StatusCode::UNAUTHORIZED) }
+//! # let (authenticate_staff, shutdown_signal) = (authenticate, std::future::pending::<()>);
+//! use axum::{Router, middleware::map_request, routing::post};
+//! use std::{env, time::Duration};
+//! use tower_idempotency::{IdempotencyLayer, KeepRequests, PostgresStore, Scope, console, store::sqlx};
+//!
+//! let store = PostgresStore::new(sqlx::PgPool::connect(&env::var("DATABASE_URL")?).await?);
+//! store.create_schema().await?;
+//! let layer = IdempotencyLayer::new(store, Scope::extension(|user: &User| user.0))
+//!     .seal(env::var("SEAL_KEYS")?.parse()?)
+//!     .resumable()
+//!     .keep_requests(KeepRequests::new().caller(
+//!         |request| request.extensions.get().map(|user: &User| user.0),
+//!         |id, request| _ = request.extensions.insert(User(id)),
+//!     ));
+//! let routes = Router::new().route("/checkout", post(checkout).route_layer(layer.clone()));
+//! tokio::spawn(layer.finisher(routes.clone(), Duration::from_secs(1)));
+//!
+//! let console = console::router(layer.engine().operator(), |it| it.extensions.get().cloned());
+//! let app = routes
+//!     .layer(map_request(authenticate))
+//!     .nest_service("/admin/console", console.layer(map_request(authenticate_staff)));
+//! let listener = tokio::net::TcpListener::bind("0.0.0.0:3000").await?;
+//! axum::serve(listener, app).with_graceful_shutdown(shutdown_signal()).await?;
+//! layer.drain_within(Duration::from_secs(20)).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! You write the handler, the signal and both checks. `authenticate` inserts the `User`, and
+//! `authenticate_staff` an `admin::Actor`, without which the console answers 403.
+//!
 //! # The manual
 //!
 //! Start with the [tutorial](manual::tutorial) and the [glossary](manual::glossary). The [`manual`] has
