@@ -5,7 +5,7 @@ use std::{convert::Infallible, path::PathBuf};
 use axum::{Router, response::Response, routing::post};
 use bytes::Bytes;
 use sqlx::{PgPool, SqlitePool};
-use tower_idempotency::{KeepRequests, PostgresStore, RedisStore, SqliteStore, Steps, Store};
+use tower_idempotency::{KeepRequests, PostgresStore, SqliteStore, Steps, Store};
 
 use crate::{
     bodies::payment_json,
@@ -26,18 +26,10 @@ pub(crate) async fn compare() {
     let pool = PgPool::connect(&server.url()).await.unwrap();
     let store = PostgresStore::new(pool.clone());
     store.create_schema().await.unwrap();
-    let position = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint";
-    let logged = async || sqlx::query_scalar(position).fetch_one(&pool).await.unwrap();
-    measure("PostgreSQL", store, logged).await;
+    measure("PostgreSQL", store, Log::Postgres(pool)).await;
 
     let server = RedisServer::start(&["--appendonly", "yes", "--auto-aof-rewrite-percentage", "0"]);
-    let store: RedisStore = redis_store_at(&server.url()).await;
-    let logged = async || {
-        let info: String = redis_call(&server.url(), &["INFO", "persistence"]).await;
-        let size = info.lines().find_map(|line| line.strip_prefix("aof_current_size:"));
-        size.unwrap().parse().unwrap()
-    };
-    measure("Redis", store, logged).await;
+    measure("Redis", redis_store_at(&server.url()).await, Log::Redis(server.url())).await;
 
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("records.db");
@@ -46,27 +38,51 @@ pub(crate) async fn compare() {
     let pool = SqlitePool::connect(&format!("sqlite://{}", path.display())).await.unwrap();
     let mut reading = pool.begin().await.unwrap();
     sqlx::query("SELECT count(*) FROM idempotency_records").execute(&mut *reading).await.unwrap();
-    let log = PathBuf::from(format!("{}-wal", path.display()));
-    measure("SQLite", store, async || log.metadata().unwrap().len() as i64).await;
+    measure("SQLite", store, Log::File(format!("{}-wal", path.display()).into())).await;
 }
 
-async fn measure(name: &str, store: impl Store, logged: impl AsyncFn() -> i64) {
+enum Log {
+    Postgres(PgPool),
+    Redis(String),
+    File(PathBuf),
+}
+
+impl Log {
+    async fn length(&self) -> i64 {
+        match self {
+            Self::Postgres(pool) => {
+                let position = "SELECT (pg_current_wal_insert_lsn() - '0/0')::bigint";
+                sqlx::query_scalar(position).fetch_one(pool).await.unwrap()
+            }
+            Self::Redis(url) => {
+                let info: String = redis_call(url, &["INFO", "persistence"]).await;
+                let size = info.lines().find_map(|line| line.strip_prefix("aof_current_size:"));
+                size.unwrap().parse().unwrap()
+            }
+            Self::File(path) => path.metadata().unwrap().len() as i64,
+        }
+    }
+
+    /// Gives the nanoseconds that one new request takes, and the bytes that it adds to this log.
+    async fn cost(&self, app: &Router, body: &Bytes) -> (f64, i64) {
+        let before = self.length().await;
+        let time = drive(app, Kind::FirstRun, fresh_keys(1), body, 1).await;
+        (time, self.length().await - before)
+    }
+}
+
+async fn measure(name: &str, store: impl Store, log: Log) {
     let layer = our_layer(store).resumable().takes_steps(&format!("POST {PATH}"));
     let layer = layer.keep_requests(KeepRequests::new());
     let paying = |items: u32, at_once: usize| {
         let handler = async move |steps: Steps, _: Bytes| pay(steps, items, at_once).await;
         Router::new().route(PATH, post(handler)).layer(layer.clone()).with_state(())
     };
-    let run = async |app: &Router, kind, keys, body: &Bytes| {
-        let before = logged().await;
-        let time = drive(app, kind, keys, body, 1).await;
-        (time, logged().await - before)
-    };
 
     let (apps, small) = ([paying(10_000, AT_ONCE), paying(1_000, AT_ONCE)], payment_json(200));
     let (mut times, mut bytes) = (<[Times; 2]>::default(), [0; 2]);
     for side in interleaved(ROUNDS, apps.len()) {
-        let (time, logged) = run(&apps[side], Kind::FirstRun, fresh_keys(1), &small).await;
+        let (time, logged) = log.cost(&apps[side], &small).await;
         times[side].push(time);
         bytes[side] += logged / ROUNDS as i64;
     }
@@ -77,8 +93,7 @@ async fn measure(name: &str, store: impl Store, logged: impl AsyncFn() -> i64) {
     // Random, so that the store cannot compress it.
     let text: String = (0..60_000).map(|_| fastrand::alphanumeric()).collect();
     let (app, large) = (paying(20, 1), Bytes::from(format!("{text:?}")));
-    let more = run(&app, Kind::FirstRun, fresh_keys(1), &large).await.1
-        - run(&app, Kind::FirstRun, fresh_keys(1), &small).await.1;
+    let more = log.cost(&app, &large).await.1 - log.cost(&app, &small).await.1;
     println!("{name}, a kept request of 60 kB in 20 steps: logged {:.2} times", more as f64 / 60e3);
 
     let (app, body) = (paying(0, 1), payment_json(1 << 20));
