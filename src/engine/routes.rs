@@ -1,6 +1,6 @@
 //! What the engine knows of routes: those that an application names, and how their handlers behave.
 
-use std::sync::Arc;
+use std::{panic::RefUnwindSafe, sync::Arc};
 
 use dashmap::{DashMap, DashSet};
 use matchit::{Match, Router};
@@ -17,6 +17,9 @@ pub(super) struct Endpoints {
     routes: Vec<(String, Router<()>)>,
     jobs: Vec<String>,
 }
+
+// A router keeps its values in cells, but changes none through a shared reference.
+impl RefUnwindSafe for Endpoints {}
 
 impl Endpoints {
     /// Adds a method and a path, as in `POST /orders/{id}`, or `JOB` and a name.
