@@ -11,7 +11,7 @@ use super::{
     history::{Answer, Event},
     link::Link,
     node::{Halt, Node, pass},
-    payments,
+    parts, payments,
     plan::{
         Breach, CALM, Key, LEASE, MS, NAMES, Nesting, QUIET_PERIOD, RECONCILER_TIMEOUT,
         RUN_TIMEOUT, STORE_TIMEOUT, Settler, Time, ms,
@@ -64,6 +64,7 @@ pub(super) async fn serve(node: Arc<Node>) {
     });
     if drained.await == node.plan.nodes {
         audit(&node, &layers).await;
+        parts::audit(&node).await;
         node.halt(Halt::Done);
     }
 }

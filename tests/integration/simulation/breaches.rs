@@ -141,6 +141,16 @@ fn a_call_that_lands_after_its_payment_is_undone_is_caught() {
     assert_caught(Payments, Breach::ChargeOutlastsQuietPeriod, &[NothingRunsAfterTheEnd]);
 }
 
+#[test]
+fn a_store_that_loses_parts_is_caught() {
+    assert_caught(Steps, Breach::StoreLosesParts, &[EveryKeySettles]);
+}
+
+#[test]
+fn a_store_that_keeps_removed_parts_is_caught() {
+    assert_caught(Steps, Breach::StoreKeepsParts, &[NoPartIsLeft]);
+}
+
 fn assert_caught(family: Family, breach: Breach, by: &[Invariant]) {
     let mut silent = by.to_vec();
     for seed in 0..10 * DEFAULT_SEEDS {

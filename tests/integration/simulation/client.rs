@@ -43,7 +43,7 @@ pub(super) async fn send(node: &Arc<Node>, layers: &Layers, key: Key, amount: u3
     let body = match node.pick([true, true, false]) {
         true => format!(r#"{{"amount":{amount},"id":"{id}","to":"x"}}"#),
         false => format!(r#"{{ "to": "\u0078", "id": "{id}", "amount": {amount}.0 }}"#),
-    };
+    } + &" ".repeat(node.plan.bulk.request);
     let in_transaction = node.below([100]) < node.plan.transactions.into();
     let layer = match in_transaction {
         true => layers.main.clone().transactional(),

@@ -8,8 +8,8 @@ pub(super) fn expected(family: Family) -> Vec<&'static str> {
         Family::Transactions => {
             [EVERYWHERE, WITHOUT_PAYMENTS, WITHOUT_STEPS, COMMITS, TRANSACTIONAL_MODE].concat()
         }
-        Family::Steps => [EVERYWHERE, WITHOUT_PAYMENTS, COMMITS, STEPS].concat(),
-        Family::Payments => [EVERYWHERE, COMMITS, PAYMENTS].concat(),
+        Family::Steps => [EVERYWHERE, WITHOUT_PAYMENTS, COMMITS, PARTS, STEPS].concat(),
+        Family::Payments => [EVERYWHERE, COMMITS, PARTS, PAYMENTS].concat(),
     }
 }
 
@@ -99,6 +99,16 @@ const TRANSACTIONAL_MODE: &[&str] = &[
     "answer: rolled back",
     "answer: the commit is in doubt",
     "transaction: found its key locked",
+];
+
+const PARTS: &[&str] = &[
+    "parts: steps written",
+    "parts: steps read",
+    "parts: a request written",
+    "parts: a request read",
+    "parts: removed by an attempt",
+    "parts: removed by recovery",
+    "handler: runs steps as items",
 ];
 
 const STEPS: &[&str] = &[

@@ -11,6 +11,7 @@ use tower_idempotency::{
 
 use super::{
     history::{Event, History, Receipt},
+    parts::is_part,
     plan::{Breach, Key, TOMBSTONE_LIFE, Time, key_of, ms},
 };
 
@@ -43,6 +44,7 @@ pub(super) enum Call {
     ListUnsettled(Sender<Page>),
     ListDue(Query, Sender<DuePage>),
     Put(Put, Sender<Written>),
+    Remove(RecordId, Version, Sender<Written>),
     /// The answer is whether it committed.
     Commit(Commit, Sender<bool>),
     Rollback(u32),
@@ -121,6 +123,7 @@ impl Database {
                 _ = reply.send(DuePage::new(ids.cloned().collect(), None));
             }
             Call::Put(put, reply) => _ = reply.send(self.put(put, history)),
+            Call::Remove(id, version, reply) => _ = reply.send(self.remove(&id, version)),
             Call::Commit(commit, reply) => _ = reply.send(self.commit(commit, history)),
             Call::Rollback(number) => {
                 if !self.ended.contains(&number) {
@@ -138,7 +141,19 @@ impl Database {
     }
 
     pub(super) fn unsettled_keys(&self) -> Vec<Key> {
-        self.unsettled().iter().map(|(id, _)| key_of(id.scope(), id.key())).collect()
+        self.keys_of_unsettled(|id| id.attachment().is_none())
+    }
+
+    /// The keys that have parts, and no unsettled record that could need them.
+    pub(super) fn keys_with_spent_parts(&self) -> Vec<Key> {
+        let mut keys = self.keys_of_unsettled(is_part);
+        keys.retain(|key| !self.unsettled_keys().contains(key));
+        keys
+    }
+
+    fn keys_of_unsettled(&self, counts: fn(&RecordId) -> bool) -> Vec<Key> {
+        let ids = self.unsettled().into_iter().map(|(id, _)| id).filter(counts);
+        ids.map(|id| key_of(id.scope(), id.key())).collect()
     }
 
     /// The owners who wrote the unsettled records.
@@ -197,9 +212,11 @@ impl Database {
         if self.breach == Some(Breach::StoreLosesRenewals) && matches!(role, Role::Renewal { .. }) {
             return Written::Applied;
         }
-        // The slot of a signal belongs to no key.
+        // Neither a part nor the slot of a signal is a key's record.
         if id.attachment().is_some() {
-            if self.breach != Some(Breach::StoreLosesSignals) {
+            let loss =
+                if is_part(&id) { Breach::StoreLosesParts } else { Breach::StoreLosesSignals };
+            if self.breach != Some(loss) {
                 self.apply(&id, &write);
             }
             return Written::Applied;
@@ -218,6 +235,13 @@ impl Database {
             ));
         }
         Written::Applied
+    }
+
+    fn remove(&mut self, id: &RecordId, version: Version) -> Written {
+        if self.breach == Some(Breach::StoreKeepsParts) {
+            return Written::Applied;
+        }
+        at_once(self.records.remove(id, version))
     }
 
     fn commit(&mut self, commit: Commit, history: &mut History) -> bool {

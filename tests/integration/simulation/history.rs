@@ -122,6 +122,8 @@ pub(super) enum Event {
     NeedsOperator(Key),
     /// The finishers have nothing more to do for this key.
     LeftByFinishers(Key),
+    /// Recovery has had its time, and a part of this key's journal has outlasted its operation.
+    PartLeft(Key),
     /// A handler met a panic that was not its own.
     Panicked,
     /// The faults are over, every key has a final response, and nothing is unsettled.

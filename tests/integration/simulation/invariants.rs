@@ -96,6 +96,8 @@ pub(super) enum Invariant {
     NoSignalIsLost,
     /// An operation that was answered 202 ends without its client.
     AcceptedEnds,
+    /// Once the faults end, recovery removes every part of a journal whose operation has ended.
+    NoPartIsLeft,
 }
 
 /// The invariants that `history` breaks, each with the index of the event that does so.
@@ -269,6 +271,7 @@ impl Past {
             Event::Releasing { owner } => self.released.retain(|&other| other != owner),
             Event::Released { owner } => self.released.push(owner),
             Event::Settled => self.is_settled = true,
+            Event::PartLeft(_) => require(NoPartIsLeft, false),
             Event::Panicked => require(NoPanic, false),
             Event::Answered(_, Answer::InDoubt | Answer::Accepted) | Event::Saw(..) => {}
             Event::Step(..)

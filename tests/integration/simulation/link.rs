@@ -18,6 +18,7 @@ use super::{
     database::{Call, Put, Role},
     history::{Event, Receipt},
     node::{Node, pass},
+    parts::{is_part, is_request},
     plan::{Breach, OutageKind, STORE_TIMEOUT},
     transaction::Transaction,
     world::Parcel,
@@ -151,6 +152,13 @@ impl Link {
         }
         let written = self.call(|reply| Call::Put(put(), reply)).await?;
         unanswered.1 = None;
+        if is_part(id) {
+            self.node.saw(if is_request(id) {
+                "parts: a request written"
+            } else {
+                "parts: steps written"
+            });
+        }
         // A record that is in the way keeps the claim out too, unless it is about to expire.
         let keeps_claim_out = match written {
             Written::Applied => true,
@@ -178,7 +186,15 @@ impl Drop for Unanswered<'_> {
 #[async_trait]
 impl Store for Link {
     async fn read(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
-        self.call(|reply| Call::Read(id.clone(), reply)).await
+        let entry = self.call(|reply| Call::Read(id.clone(), reply)).await?;
+        if is_part(id) {
+            self.node.saw(match entry {
+                Some(_) if is_request(id) => "parts: a request read",
+                Some(_) => "parts: steps read",
+                None => "parts: found missing",
+            });
+        }
+        Ok(entry)
     }
 
     async fn insert(&self, id: &RecordId, write: &Write) -> Result<Written, StoreError> {
@@ -194,8 +210,18 @@ impl Store for Link {
         self.put(id, Some(expected), write).await
     }
 
-    async fn remove(&self, _: &RecordId, _: Version) -> Result<Written, StoreError> {
-        unreachable!("no operator here erases a scope")
+    async fn remove(&self, id: &RecordId, expected: Version) -> Result<Written, StoreError> {
+        assert!(is_part(id), "no operator here erases a scope");
+        let written = self.call(|reply| Call::Remove(id.clone(), expected, reply)).await?;
+        if let Written::Applied = written {
+            let is_by_owner = self.node.world().owner(tokio::task::id()).is_some();
+            self.node.saw(if is_by_owner {
+                "parts: removed by an attempt"
+            } else {
+                "parts: removed by recovery"
+            });
+        }
+        Ok(written)
     }
 
     async fn list(&self, query: &Query) -> Result<Page, StoreError> {

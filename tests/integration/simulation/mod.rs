@@ -25,6 +25,7 @@ mod history;
 mod invariants;
 mod link;
 mod node;
+mod parts;
 mod payments;
 mod plan;
 mod regressions;

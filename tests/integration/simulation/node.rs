@@ -33,7 +33,7 @@ pub(super) fn run(family: Family, seed: u64, breach: Option<Breach>) -> (Plan, H
     // The engine's jitter comes from this thread's generator.
     fastrand::seed(seed);
     let mut rng = Rng::with_seed(seed);
-    let (plan, clock) = (Plan::draw(&mut rng, family, breach), paused_runtime());
+    let (plan, clock) = (Plan::draw(&mut rng, family, seed, breach), paused_runtime());
     let world = Arc::new(Mutex::new(World::new(plan, rng, clock.handle().clone())));
     let mut processes: Vec<_> = (0..plan.nodes).map(|n| Process::start(&world, n, 0)).collect();
     loop {

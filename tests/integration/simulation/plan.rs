@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::{payments::Terms, steps::Program};
+use super::{parts::Bulk, payments::Terms, steps::Program};
 
 /// Microseconds since the run began, by the store's clock.
 pub(super) type Time = u64;
@@ -76,6 +76,7 @@ pub(super) struct Plan {
     /// The steps of the handler, if it is resumable.
     pub(super) program: Option<Program>,
     pub(super) payments: Option<Terms>,
+    pub(super) bulk: Bulk,
     pub(super) nesting: Option<Nesting>,
     /// The key, if any, of a refund. The reconciler knows only of charges.
     pub(super) refund: Option<Key>,
@@ -162,6 +163,8 @@ pub(super) enum Breach {
     StoreDeniesSending,
     StoreLosesRenewals,
     StoreLosesSignals,
+    StoreLosesParts,
+    StoreKeepsParts,
     CommitIgnoresVersions,
     CommitDropsRecord,
     CommitDropsWrites,
@@ -175,7 +178,7 @@ pub(super) enum Breach {
 }
 
 impl Plan {
-    pub(super) fn draw(rng: &mut Rng, family: Family, breach: Option<Breach>) -> Self {
+    pub(super) fn draw(rng: &mut Rng, family: Family, seed: u64, breach: Option<Breach>) -> Self {
         use Reference::*;
 
         let keys = pick(rng, [1, 1, 2, 2, 3]);
@@ -188,6 +191,7 @@ impl Plan {
             transactions: if family == Family::Transactions { pick(rng, [40, 60, 100]) } else { 0 },
             program: (family == Family::Steps).then(|| Program::draw(rng)),
             payments: (family == Family::Payments).then(|| Terms::draw(rng)),
+            bulk: if is_plain { Bulk::default() } else { Bulk::of(seed) },
             nesting: pick(rng, nesting).filter(|&it| is_plain || it == Nesting::SameRecord),
             refund: (rng.u8(..4) == 0).then(|| rng.usize(..keys)),
             settler: pick(
@@ -224,6 +228,17 @@ impl Plan {
 
     pub(super) fn is_resumable(&self) -> bool {
         self.has_steps() || self.ignores_mode && self.transactions == 0
+    }
+
+    /// Whether a background loop lists all that is unsettled in every pass. On a store with due times it
+    /// does so once a minute, which is longer than a run.
+    pub(super) fn has_loop_that_lists(&self) -> bool {
+        match self.payments {
+            Some(terms) => !terms.has_due_times,
+            None => {
+                self.settler == Settler::Sweeps || self.program.is_some_and(|it| it.has_finishers)
+            }
+        }
     }
 
     pub(super) fn is_refund(&self, key: Key) -> bool {

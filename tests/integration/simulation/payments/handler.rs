@@ -95,8 +95,13 @@ impl Handler {
         };
 
         self.between_steps().await?;
-        self.step(steps, RESERVE, "reserve").await?;
-        self.on_undo(steps, "reserve", RELEASE, "release");
+        if let Some(at_once) = node.plan.bulk.items_at_once {
+            node.saw("handler: runs steps as items");
+            let reserve = |steps, _| async move { self.reserve(&steps).await }.boxed();
+            steps.each("stock", [(1_u8, ())], at_once, reserve).await?;
+        } else {
+            self.reserve(steps).await?;
+        }
         self.between_steps().await?;
         self.step(steps, CHARGE, "charge").await?;
         match change {
@@ -110,6 +115,12 @@ impl Handler {
         self.between_steps().await?;
         self.step(steps, SHIP, "ship").await?;
         self.between_steps().await
+    }
+
+    async fn reserve(&self, steps: &Steps) -> Result<(), Failure> {
+        self.step(steps, RESERVE, "reserve").await?;
+        self.on_undo(steps, "reserve", RELEASE, "release");
+        Ok(())
     }
 
     /// Whether the bank has paid, or `None` at the deadline.

@@ -29,9 +29,16 @@ pub(in super::super) enum Failure {
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Output {
-    Value(Value),
+    /// With its padding.
+    Value(Value, String),
     #[serde(skip)]
     Unstorable,
+}
+
+impl Output {
+    pub(super) fn padded(node: &Node, value: Value) -> Self {
+        Self::Value(value, " ".repeat(node.plan.bulk.value))
+    }
 }
 
 /// One step in one attempt.
@@ -82,7 +89,7 @@ impl Visit<'_> {
             }
         };
         let output = output.inspect_err(|_| self.log(StepEvent::Failed))?;
-        let Output::Value(value) = output else { unreachable!("such a step does not return") };
+        let Output::Value(value, _) = output else { unreachable!("such a step does not return") };
         self.log(StepEvent::Gave(value));
         Ok(())
     }
@@ -92,7 +99,11 @@ impl Visit<'_> {
         let label = if key.is_some() { "steps run: repeatable" } else { "steps run: read" };
         let value = self.begin(key, label);
         work(self.node).await;
-        if self.node.strikes(20) { Err(Failure::Other) } else { Ok(Output::Value(value)) }
+        if self.node.strikes(20) {
+            Err(Failure::Other)
+        } else {
+            Ok(Output::padded(self.node, value))
+        }
     }
 
     async fn insert(self, connection: &mut Connection) -> Result<Output, Failure> {
@@ -146,7 +157,7 @@ impl Visit<'_> {
         if node.strikes(40) {
             pass(node.below([10, 80])).await;
         }
-        Ok(found.map(Output::Value))
+        Ok(found.map(|value| Output::padded(node, value)))
     }
 
     fn begin(self, key: Option<&str>, label: &'static str) -> Value {
@@ -159,7 +170,7 @@ impl Visit<'_> {
 
     fn output(self, value: Value) -> Output {
         if self.node.plan.payments.is_some() || !self.node.strikes(3) {
-            return Output::Value(value);
+            return Output::padded(self.node, value);
         }
         self.log(StepEvent::Unstorable);
         Output::Unstorable

@@ -32,6 +32,7 @@ type Named = [(Step, &'static str)];
 struct Handler<'a> {
     node: &'a Node,
     program: &'a Program,
+    release: &'a Release,
     steps: Steps,
     request: Request,
 }
@@ -43,7 +44,8 @@ pub(in super::super) async fn handle(
     request: Request,
 ) -> Ending {
     node.log(Event::Started(request, None));
-    let handler = Handler { node, program, steps: attempt.steps(), request };
+    let release = &program.release(node.index, node.now());
+    let handler = Handler { node, program, release, steps: attempt.steps(), request };
     report_panics(node, handler.run().boxed()).await
 }
 
@@ -59,9 +61,8 @@ pub(in super::super) async fn report_panics(node: &Node, handler: BoxFuture<'_, 
 
 impl Handler<'_> {
     async fn run(&self) -> Ending {
-        let node = self.node;
-        let release = self.program.release(node.index, node.now());
-        self.declare(&release);
+        let Self { node, release, .. } = *self;
+        self.declare();
         // A check that is not a step, such as whether the seat is taken, need not pass again.
         if self.steps.attempt().number() > 1 && node.strikes(12) {
             node.saw("handler: answers early on a later attempt");
@@ -84,7 +85,8 @@ impl Handler<'_> {
         }
     }
 
-    fn declare(&self, release: &Release) {
+    fn declare(&self) {
+        let release = self.release;
         let (steps, Some(change)) = (&self.steps, release.change) else { return };
         self.node.saw(match (change, release.is_declared) {
             (Change::Append, _) => "deploy: appended",
@@ -114,19 +116,43 @@ impl Handler<'_> {
             pass(fork.lag).await;
             self.in_turn(&steps[fork.split..fork.to], inputs).await
         };
-        let inputs = match fork.style {
-            Style::Join => {
+        let inputs = match (fork.style, self.node.plan.bulk.items_at_once) {
+            (Style::Join | Style::TryJoin, Some(at_once)) => {
+                self.as_items(fork, at_once, inputs).await?
+            }
+            (Style::Join, None) => {
                 self.node.saw("handler: join");
                 let (first, second) = join(first, second).await;
                 first? | second?
             }
-            Style::TryJoin => {
+            (Style::TryJoin, None) => {
                 self.node.saw("handler: try_join");
                 try_join(first, second).await.map(|(first, second)| first | second)?
             }
-            style => self.race(&steps[fork.from..fork.to], style, inputs).await?,
+            (style, _) => self.race(&steps[fork.from..fork.to], style, inputs).await?,
         };
         self.in_turn(&steps[fork.to..], inputs).await
+    }
+
+    /// Runs each branch of `fork` as an item of a list.
+    async fn as_items(
+        &self,
+        fork: Fork,
+        at_once: usize,
+        inputs: Inputs,
+    ) -> Result<Inputs, Failure> {
+        self.node.saw("handler: runs steps as items");
+        let branch = |steps, (from, to): (usize, usize)| {
+            let item = Handler { steps, ..*self };
+            let run = async move {
+                item.declare();
+                item.in_turn(&item.release.steps[from..to], inputs).await
+            };
+            run.boxed()
+        };
+        let branches = [(fork.from, fork.split), (fork.split, fork.to)];
+        let all = self.steps.each("branches", branches, at_once, branch).await?;
+        Ok(all[0] | all[1])
     }
 
     async fn race(&self, rivals: &Named, style: Style, inputs: Inputs) -> Result<Inputs, Failure> {

@@ -30,7 +30,7 @@ pub(in super::super) struct Program {
     pub(super) fork: Option<Fork>,
     deploy: Option<Deploy>,
     /// Whether finishers run. Once the faults end, no client then comes back for what has begun.
-    pub(super) has_finishers: bool,
+    pub(in super::super) has_finishers: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -152,8 +152,9 @@ impl Program {
         }
     }
 
-    /// The step that some release calls `name`.
+    /// The step that some release calls `name`, in an item or outside one.
     pub(super) fn step_named(&self, name: &str) -> Step {
+        let name = name.rsplit_once("]/").map_or(name, |(_item, name)| name);
         match self.deploy.map(|deploy| deploy.change) {
             Some(Change::Rename(step)) if name == NEW_NAME => step,
             _ => STEP_NAMES.iter().position(|&known| known == name).expect("a step's name"),

@@ -7,7 +7,7 @@ use tower::{Layer, service_fn};
 use tower_idempotency::{
     Attempt, Engine, IdempotencyLayer, KeepRequests, Record, Reply, Resolution,
     layer::{KeptBody, RequestBody},
-    operator::{OperatorError, State, StepState},
+    operator::{OperatorError, State, Step, StepState},
 };
 
 use super::{
@@ -106,7 +106,8 @@ pub(in super::super) async fn operate(node: &Node, program: &Program, engine: &E
     }
     let open: Vec<_> = open_steps(program, &record).collect();
     let Some(&step) = open.first() else { return };
-    let found: Option<Value> = find(node, &record.derived_key(step)).await;
+    let found: Option<Value> = find(node, &record.step_key(step)).await;
+    let step = step.name();
     let finding = match found {
         Some(_) => Finding::PresentToOperator,
         None if record.unknown_for() >= Some(ms(QUIET_PERIOD)) => Finding::AbsentToOperator,
@@ -124,7 +125,8 @@ pub(in super::super) async fn operate(node: &Node, program: &Program, engine: &E
             operator.resolve(scope, name, version, Resolution::NotApplied).await,
         ),
         _ => {
-            let applied = |value| Resolution::Applied(Reply::value(&Output::Value(value)).unwrap());
+            let applied =
+                |value| Resolution::Applied(Reply::value(&Output::padded(node, value)).unwrap());
             let resolution = found.map_or(Resolution::NotApplied, applied);
             (
                 "operator: resolved a step",
@@ -139,11 +141,10 @@ pub(in super::super) async fn operate(node: &Node, program: &Program, engine: &E
     }
 }
 
-/// The names of the once steps that are in doubt, or have lost their values.
-fn open_steps<'a>(program: &Program, record: &'a Record) -> impl Iterator<Item = &'a str> {
+/// The once steps that are in doubt, or have lost their values.
+fn open_steps<'a>(program: &Program, record: &'a Record) -> impl Iterator<Item = &'a Step> {
     let steps = record.steps().iter();
     let open =
         steps.filter(|step| !matches!(step.state(), StepState::NotApplied | StepState::Finished));
-    open.map(|step| step.name())
-        .filter(|name| program.kinds[program.step_named(name)] != Kind::Repeatable)
+    open.filter(|step| program.kinds[program.step_named(step.name())] != Kind::Repeatable)
 }
