@@ -51,7 +51,8 @@ fuzz_target!(|data: &[u8]| {
             Err(_) => false,
         };
         let answer = send(&layer, request()).await;
-        let is_ours = [headers::IDEMPOTENCY_ERROR, headers::IDEMPOTENT_REPLAYED];
+        let is_ours =
+            [headers::IDEMPOTENCY_ERROR, headers::IDEMPOTENCY_STATE, headers::IDEMPOTENT_REPLAYED];
         assert!(may_run || is_ours.iter().any(|name| answer.headers().contains_key(name)));
 
         let Ok(Some(before)) = read else { return };
