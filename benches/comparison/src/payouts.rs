@@ -93,8 +93,12 @@ async fn measure(name: &str, store: impl Store, log: Log) {
     // Random, so that the store cannot compress it.
     let text: String = (0..60_000).map(|_| fastrand::alphanumeric()).collect();
     let (app, large) = (paying(20, 1), Bytes::from(format!("{text:?}")));
-    let more = log.cost(&app, &large).await.1 - log.cost(&app, &small).await.1;
-    println!("{name}, a kept request of 60 kB in 20 steps: logged {:.2} times", more as f64 / 60e3);
+    let mut more = 0;
+    for _ in 0..ROUNDS {
+        more += log.cost(&app, &large).await.1 - log.cost(&app, &small).await.1;
+    }
+    let times = more as f64 / (ROUNDS * large.len()) as f64;
+    println!("{name}, a kept request of 60 kB in 20 steps: logged {times:.2} times");
 
     let (app, body) = (paying(0, 1), payment_json(1 << 20));
     let respelled = Bytes::from([&body[..], b" "].concat());

@@ -30,7 +30,7 @@ pub(crate) struct Undo {
     pub(super) run: Box<dyn FnOnce(Steps) -> BoxFuture<'static, bool> + Send>,
 }
 
-/// The steps that an undo takes back: a name, or an array of names.
+/// The steps that an undo takes back: a name, or an array or a vector of names.
 pub trait StepNames {
     /// The names.
     fn into_names(self) -> Vec<String>;
@@ -48,7 +48,19 @@ impl StepNames for String {
     }
 }
 
-impl<Name: Into<String>, const N: usize> StepNames for [Name; N] {
+impl StepNames for &String {
+    fn into_names(self) -> Vec<String> {
+        vec![self.clone()]
+    }
+}
+
+impl<Text: Into<String>> StepNames for Vec<Text> {
+    fn into_names(self) -> Vec<String> {
+        self.into_iter().map(Into::into).collect()
+    }
+}
+
+impl<Text: Into<String>, const N: usize> StepNames for [Text; N] {
     fn into_names(self) -> Vec<String> {
         self.map(Into::into).into()
     }
