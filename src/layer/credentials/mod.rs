@@ -25,10 +25,10 @@ impl Credentials {
     /// `is_exempt` holds for the headers that have another meaning for the layer.
     pub(crate) fn of(head: &Parts, is_exempt: impl Fn(&HeaderName) -> bool) -> Self {
         let (mut keys, mut sessions) = (Self::default(), Self::default());
-        for (name, value) in &head.headers {
+        for (name, value) in head.headers.iter().filter(|(name, _)| !is_exempt(name)) {
             let found = match Credential::named(name.as_str()) {
-                Some(Credential::Key) if !is_exempt(name) => &mut keys,
-                Some(Credential::Session) if !is_exempt(name) => &mut sessions,
+                Some(Credential::Key) => &mut keys,
+                Some(Credential::Session) => &mut sessions,
                 _ => continue,
             };
             if name == COOKIE {

@@ -11,13 +11,24 @@ pub(crate) enum Credential {
     Key,
 }
 
+/// Most messages have these, and their words need not be read each time.
+const COMMONEST: [&str; 6] =
+    ["content-type", "content-length", "host", "accept", "accept-encoding", "user-agent"];
+
 impl Credential {
     /// What the words of a lower-case `name` say, if they say that it is a credential's.
     pub(crate) fn named(name: &str) -> Option<Self> {
+        if COMMONEST.contains(&name) { None } else { Self::of_words(name) }
+    }
+
+    fn of_words(name: &str) -> Option<Self> {
         let words = || name.split(['-', '_', '.']);
-        let pairs = std::iter::once("").chain(words()).zip(words());
-        let strongest = pairs.filter_map(|(before, word)| Self::of_word(before, word)).max()?;
-        Some(if words().any(is_transient) { Self::Transient } else { strongest })
+        let (mut before, mut strongest) = ("", None);
+        for word in words() {
+            strongest = strongest.max(Self::of_word(before, word));
+            before = word;
+        }
+        strongest.map(|kind| if words().any(is_transient) { Self::Transient } else { kind })
     }
 
     fn of_word(before: &str, word: &str) -> Option<Self> {
@@ -61,7 +72,15 @@ fn is_transient(word: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::Credential::{self, *};
+    use super::{
+        COMMONEST,
+        Credential::{self, *},
+    };
+
+    #[test]
+    fn the_shortcut_passes_over_no_credential() {
+        assert_eq!(COMMONEST.map(Credential::of_words), [None; COMMONEST.len()]);
+    }
 
     #[test]
     fn a_name_says_what_kind_of_credential_it_is() {
