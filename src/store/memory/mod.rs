@@ -4,16 +4,15 @@ mod partition;
 
 use std::{
     fmt,
-    hash::{BuildHasher, BuildHasherDefault, Hasher, RandomState},
+    hash::{BuildHasher, Hasher, RandomState},
     sync::{
-        Arc,
+        Arc, Mutex, MutexGuard, PoisonError,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
-use dashmap::DashMap;
 use tokio::time::Instant;
 
 use self::partition::{Micros, Partition, Slot, micros};
@@ -21,10 +20,10 @@ use super::{
     DuePage, Entry, Page, Query, RecordId, Store, StoreError, Version, Write, Written,
     reclaimer::{Reclaim, Reclaimer},
 };
-use crate::quota::Quota;
+use crate::quota::{Quota, Share};
 
 /// Partitions give listings an order to page through, and keep each resize and purge short.
-const PARTITIONS: u16 = 256;
+const PARTITIONS: usize = 256;
 
 type Entries = Vec<(RecordId, Entry)>;
 
@@ -46,7 +45,7 @@ type Entries = Vec<(RecordId, Entry)>;
 pub struct MemoryStore(Arc<Shared>);
 
 struct Shared {
-    partitions: DashMap<u16, Partition, BuildHasherDefault<PartitionHasher>>,
+    partitions: Box<[Mutex<Partition>]>,
     /// Keyed at random, because clients choose the ids.
     hasher: RandomState,
     max_bytes: usize,
@@ -73,7 +72,7 @@ impl MemoryStore {
         assert!(max_bytes > 0, "the memory store's size must not be zero");
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self(Arc::new(Shared {
-            partitions: DashMap::with_hasher_and_shard_amount(Default::default(), 64),
+            partitions: (0..PARTITIONS).map(|_| Mutex::default()).collect(),
             hasher: RandomState::new(),
             max_bytes,
             bytes: Quota::default(),
@@ -96,23 +95,24 @@ impl MemoryStore {
     ) -> Result<Written, StoreError> {
         let shared = &self.0;
         let (index, hash) = shared.locate(id);
-        let mut partition = shared.partitions.entry(index).or_default();
+        let mut partition = shared.partition(index);
         let now = shared.now();
-        let current = partition.get(id.as_str().as_bytes(), hash, now);
+        let current = partition.get(id.as_str().as_bytes(), hash).filter(|slot| slot.is_live(now));
         if current.map(Slot::version) != expected {
             return Ok(Written::Mismatch(current.map(|slot| slot.entry(now))));
         }
+        let share = share_of(id.as_str().as_bytes());
         let replaced = match write {
             Some(write) => {
                 let slot = Slot::new(id, hash, write, now);
-                shared.reserve(&slot, expected.is_none())?;
+                shared.reserve(share, slot.size(), expected.is_none())?;
                 partition.put(slot)
             }
             None => partition.take(id.as_str().as_bytes(), hash),
         };
         drop(partition);
         if let Some(slot) = replaced {
-            shared.release(&slot);
+            shared.bytes.give_back(share, slot.size());
         }
         shared.keep_reclaiming();
         Ok(Written::Applied)
@@ -124,19 +124,23 @@ impl Shared {
         self.origin.1 + micros(self.origin.0.elapsed())
     }
 
+    fn partition(&self, index: usize) -> MutexGuard<'_, Partition> {
+        self.partitions[index].lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// An id's partition, and its hash within it.
-    fn locate(&self, id: &RecordId) -> (u16, u32) {
+    fn locate(&self, id: &RecordId) -> (usize, u32) {
         let mut hasher = self.hasher.build_hasher();
         hasher.write(id.as_str().as_bytes());
         let hash = hasher.finish();
-        ((hash >> 32) as u16 % PARTITIONS, hash as u32)
+        ((hash >> 32) as usize % PARTITIONS, hash as u32)
     }
 
     /// Only a new key is refused: a claim that could not be settled would become unknown.
-    fn reserve(&self, slot: &Slot, is_new_key: bool) -> Result<(), StoreError> {
+    fn reserve(&self, share: Share, size: usize, is_new_key: bool) -> Result<(), StoreError> {
         if !is_new_key {
-            self.bytes.take(slot.share(), slot.size());
-        } else if !self.bytes.try_take(slot.share(), slot.size(), self.max_bytes) {
+            self.bytes.take(share, size);
+        } else if !self.bytes.try_take(share, size, self.max_bytes) {
             let limit = self.max_bytes;
             return Err(StoreError::full(format!(
                 "its limit of {limit} bytes, or this scope's share of it, is reached"
@@ -164,7 +168,7 @@ impl Shared {
         let after = after.as_ref().map(|(index, id)| (*index, id.as_str().as_bytes()));
         let mut entries = Entries::new();
         for index in after.map_or(0, |(index, _)| index)..PARTITIONS {
-            let Some(partition) = self.partitions.get(&index) else { continue };
+            let partition = self.partition(index);
             let now = self.now();
             let mut slots = select(&partition, now);
             slots.retain(|slot| Some((index, slot.id())) > after);
@@ -186,25 +190,16 @@ impl Shared {
         Ok((entries, None))
     }
 
-    fn release(&self, slot: &Slot) {
-        self.bytes.give_back(slot.share(), slot.size());
-    }
-
     fn warning_level(&self) -> usize {
         self.max_bytes / 5 * 4
     }
 
     async fn purge(&self) -> u64 {
+        let release = |slot: &Slot| _ = self.bytes.give_back(share_of(slot.id()), slot.size());
         let mut records = 0;
         for index in 0..PARTITIONS {
-            let freed = self
-                .partitions
-                .get_mut(&index)
-                .map(|mut p| p.purge(self.now(), |slot| self.release(slot)));
-            if let Some(freed) = freed {
-                records += freed;
-                tokio::task::coop::consume_budget().await;
-            }
+            records += self.partition(index).purge(self.now(), release);
+            tokio::task::coop::consume_budget().await;
         }
         if self.bytes.used() < self.warning_level() {
             self.warned.store(false, Relaxed);
@@ -232,9 +227,9 @@ impl Reclaim for Shared {
 impl Store for MemoryStore {
     async fn read(&self, id: &RecordId) -> Result<Option<Entry>, StoreError> {
         let (index, hash) = self.0.locate(id);
-        Ok(self.0.partitions.get(&index).and_then(|partition| {
+        Ok(self.0.partition(index).get(id.as_str().as_bytes(), hash).and_then(|slot| {
             let now = self.0.now();
-            Some(partition.get(id.as_str().as_bytes(), hash, now)?.entry(now))
+            slot.is_live(now).then(|| slot.entry(now))
         }))
     }
 
@@ -269,8 +264,8 @@ impl Store for MemoryStore {
 
     async fn count(&self, query: &Query) -> Result<Option<u64>, StoreError> {
         let (query, now) = (query.clone().with_unsettled_only(true), self.0.now());
-        let counts = self.0.partitions.iter().map(|part| part.matching(&query, now).count() as u64);
-        Ok(Some(counts.sum()))
+        let count = |index| self.0.partition(index).matching(&query, now).count() as u64;
+        Ok(Some((0..PARTITIONS).map(count).sum()))
     }
 
     async fn purge(&self) -> Result<u64, StoreError> {
@@ -284,6 +279,11 @@ impl Store for MemoryStore {
     fn reads_are_cheap(&self) -> bool {
         true
     }
+}
+
+/// The share of the id's scope.
+fn share_of(id: &[u8]) -> Share {
+    Share::of(id.split(|&byte| byte == 0x1f).nth(1).unwrap_or_default())
 }
 
 fn parse_id(bytes: &[u8]) -> Option<RecordId> {
@@ -302,21 +302,5 @@ impl fmt::Debug for MemoryStore {
             .field("used_bytes", &self.used_bytes())
             .field("max_bytes", &self.0.max_bytes)
             .finish_non_exhaustive()
-    }
-}
-
-/// Spreads a partition's index over 64 bits. The index is already random, so nothing more is needed.
-#[derive(Default)]
-struct PartitionHasher(u64);
-
-impl Hasher for PartitionHasher {
-    fn write(&mut self, bytes: &[u8]) {
-        for &byte in bytes {
-            self.0 = self.0 << 8 | u64::from(byte);
-        }
-    }
-
-    fn finish(&self) -> u64 {
-        self.0.wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(8)
     }
 }

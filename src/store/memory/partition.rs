@@ -9,10 +9,7 @@ use std::{
 use bytes::{BufMut, Bytes};
 use hashbrown::HashTable;
 
-use crate::{
-    quota::Share,
-    store::{Entry, Group, Query, RecordId, Version, Write},
-};
+use crate::store::{Entry, Group, Query, RecordId, Version, Write};
 
 /// Microseconds since the Unix epoch.
 pub(super) type Micros = u64;
@@ -51,12 +48,11 @@ impl Default for Partition {
 }
 
 impl Partition {
-    /// The record under `id`, unless it has expired.
-    pub(super) fn get(&self, id: &[u8], hash: u32, now: Micros) -> Option<&Slot> {
+    /// The record under `id`, expired or not.
+    pub(super) fn get(&self, id: &[u8], hash: u32) -> Option<&Slot> {
         [&self.unsettled, &self.settled]
             .into_iter()
             .find_map(|table| table.find(widen(hash), |slot| slot.hash == hash && slot.id() == id))
-            .filter(|slot| slot.expires_at() > now)
     }
 
     /// Removes the record under `id`, expired or not.
@@ -84,7 +80,7 @@ impl Partition {
         now: Micros,
     ) -> impl Iterator<Item = &'a Slot> {
         let settled = (!query.unsettled_only()).then_some(&self.settled).into_iter().flatten();
-        let live = self.unsettled.iter().chain(settled.filter(move |slot| slot.expires_at() > now));
+        let live = self.unsettled.iter().chain(settled.filter(move |slot| slot.is_live(now)));
         live.filter(|slot| slot.matches(query))
     }
 
@@ -100,7 +96,7 @@ impl Partition {
         if self.next_expiry <= now {
             self.next_expiry = NEVER;
             self.settled.retain(|slot| {
-                let live = slot.expires_at() > now;
+                let live = slot.is_live(now);
                 if live {
                     self.next_expiry = self.next_expiry.min(slot.expires_at());
                 } else {
@@ -160,12 +156,12 @@ impl Slot {
         &self.packed[ID..][..usize::from(self.id_len)]
     }
 
-    pub(super) fn share(&self) -> Share {
-        Share::of(self.id().split(|&byte| byte == 0x1f).nth(1).unwrap_or_default())
-    }
-
     pub(super) fn version(&self) -> Version {
         Version::from_bits(self.word(VERSION))
+    }
+
+    pub(super) fn is_live(&self, now: Micros) -> bool {
+        self.expires_at() > now
     }
 
     fn expires_at(&self) -> Micros {
