@@ -25,24 +25,22 @@ impl Writer {
     #[inline]
     pub(crate) fn number(&mut self, field: u64, value: u64) -> &mut Self {
         if value != 0 {
-            self.varint(field << 3 | VARINT);
-            self.varint(value);
+            self.head(field << 3 | VARINT, value);
         }
         self
     }
 
     pub(crate) fn bytes(&mut self, field: u64, value: impl AsRef<[u8]>) -> &mut Self {
         let value = value.as_ref();
-        self.varint(field << 3 | LENGTH_DELIMITED);
-        self.varint(value.len() as u64);
+        self.head(field << 3 | LENGTH_DELIMITED, value.len() as u64);
         self.raw(value)
     }
 
     /// Writes one field whose value is `pieces`, end to end.
     #[inline]
     pub(crate) fn joined(&mut self, field: u64, pieces: &[&[u8]]) -> &mut Self {
-        self.varint(field << 3 | LENGTH_DELIMITED);
-        self.varint(pieces.iter().map(|piece| piece.len() as u64).sum());
+        let len = pieces.iter().map(|piece| piece.len() as u64).sum();
+        self.head(field << 3 | LENGTH_DELIMITED, len);
         pieces.iter().fold(self, |writer, piece| writer.raw(piece))
     }
 
@@ -50,8 +48,15 @@ impl Writer {
         self.0.into()
     }
 
+    /// Writes a field's tag, and then its number or its length.
     // A request runs through most of its code once, so fewer copies mean fewer cache misses.
     #[inline(never)]
+    fn head(&mut self, tag: u64, number: u64) {
+        self.varint(tag);
+        self.varint(number);
+    }
+
+    #[inline]
     fn varint(&mut self, mut value: u64) {
         while value >= 0x80 {
             self.0.push(value as u8 | 0x80);

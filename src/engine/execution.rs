@@ -2,6 +2,9 @@
 //!
 //! Servers drop a request's future when its client goes. Between a claim and its outcome, that would
 //! leave the effect half done.
+//!
+//! Not even the first poll is made in the caller's future. A handler would then see the caller's
+//! task-locals until it first waited, and what counts as an await would depend on the caller's budget.
 
 use std::{
     future::poll_fn,
@@ -123,7 +126,8 @@ impl Execution {
     /// Spawns the attempt. Its answer is missing only if its runtime shuts down or the store panics.
     pub(super) fn spawn<W: Work>(self, work: W) -> impl Future<Output = Option<Reported<W>>> {
         let (caller, answer) = Caller::new();
-        tokio::spawn(self.run(work, caller).in_current_span());
+        // Boxed, because tokio would copy all of it many times on the way into its task.
+        tokio::spawn(Box::pin(self.run(work, caller).in_current_span()));
         async { answer.await.ok() }
     }
 

@@ -41,6 +41,7 @@ pub struct Content<'a> {
     pub(super) always_json: bool,
     #[cfg_attr(not(feature = "grpc"), expect(dead_code))]
     pub(super) must_decode: bool,
+    pub(super) content_type: &'a [u8],
     headers: Option<&'a HeaderMap>,
 }
 
@@ -56,6 +57,7 @@ impl<'a> Content<'a> {
             body_digest: None,
             always_json: false,
             must_decode: false,
+            content_type: &[],
             headers: None,
         }
     }
@@ -68,7 +70,7 @@ impl<'a> Content<'a> {
     /// Sets the headers. `Content-Type` and `grpc-encoding` say how to read the body; a header's
     /// value counts only if it is [listed](super::Fingerprinter::header).
     pub fn headers(self, headers: &'a HeaderMap) -> Self {
-        Self { headers: Some(headers), ..self }
+        Self { content_type: media::content_type(headers), headers: Some(headers), ..self }
     }
 
     /// Lets a digest that was computed elsewhere stand for the body, which is then not read.
@@ -96,13 +98,9 @@ impl<'a> Content<'a> {
         (self.method, self.path)
     }
 
-    pub(super) fn content_type(&self) -> &'a [u8] {
-        self.headers.map_or(&[], media::content_type)
-    }
-
     /// The type that the body is read as.
     pub(super) fn body_type(&self) -> &'a [u8] {
-        if self.always_json { b"application/json" } else { self.content_type() }
+        if self.always_json { b"application/json" } else { self.content_type }
     }
 
     /// Empty unless the request is gRPC, which spares all others the lookup.

@@ -98,7 +98,7 @@ impl RawDigest {
         hasher.framed(content.method);
         hasher.framed(content.path);
         hasher.framed(content.query);
-        let content_type = content.content_type();
+        let content_type = content.content_type;
         hasher.framed(content_type);
         hasher.framed(content.grpc_encoding(Media::of(content_type)));
         hasher.bytes(body);

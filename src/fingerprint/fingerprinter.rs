@@ -275,7 +275,7 @@ impl Fingerprinter {
     }
 
     fn messages<'a>(&self, content: &Content<'a>) -> Messages<'a> {
-        let encoding = content.grpc_encoding(Media::of(content.content_type()));
+        let encoding = content.grpc_encoding(Media::of(content.content_type));
         Messages::new(content.body, encoding, self.max_body_size)
     }
 

@@ -170,7 +170,8 @@ pub(crate) fn tombstone() -> Bytes {
 pub(crate) fn encode(data: &Data, schedule: &Schedule, version: Version) -> Bytes {
     let request = &data.request;
     let reply_len = if let Phase::Committed(reply) = &data.phase { reply.len() } else { 0 };
-    let mut out = Writer::with_capacity(128 + request.endpoint.len() + reply_len);
+    // Room for the digests and numbers of a usual record, which then never has to grow.
+    let mut out = Writer::with_capacity(192 + request.endpoint.len() + reply_len);
     out.raw(&[FORMAT_VERSION])
         .bytes(field::FINGERPRINT, request.fingerprint.as_bytes())
         .number(field::SETTINGS, request.settings.into())

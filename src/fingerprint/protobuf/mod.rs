@@ -114,7 +114,7 @@ impl Descriptors {
 
     /// The type of a request's messages, if they are protobuf and the method is known.
     pub(super) fn input(&self, content: &Content<'_>) -> Option<MessageType<'_>> {
-        let is_protobuf = Media::of(content.content_type()) == Media::Grpc { protobuf: true };
+        let is_protobuf = Media::of(content.content_type) == Media::Grpc { protobuf: true };
         self.method(content.path).filter(|_| is_protobuf).map(|method| self.0.message(method.input))
     }
 

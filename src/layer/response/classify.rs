@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::{Extensions, HeaderMap, response::Parts};
+use http::{Extensions, HeaderMap, HeaderName, response::Parts};
 
 use crate::{
     engine::{Attempt, AttemptId, Effect, Ending, Exit, Hint},
@@ -78,6 +78,8 @@ impl Statement {
     pub(crate) fn take(response: &mut Parts, attempt: &Attempt) -> Self {
         let stated = response.extensions.get::<Effect>().copied();
         let label = response.extensions.get::<SpokeFor>().filter(|label| label.stated == stated);
+        // A response has few headers, and comparing them costs less than hashing a name.
+        let has = |name: HeaderName| response.headers.keys().any(|it| it == name);
         let statement = match (label, stated) {
             (Some(label), _) if label.attempt != Some(attempt.attempt_id()) => {
                 return Self::AboutAnother;
@@ -87,9 +89,9 @@ impl Statement {
             }
             (Some(label), None) => Self::NotRun(label.speaker),
             // An interim response or a 202 is not the result of anything.
-            _ if response.headers.contains_key(IDEMPOTENCY_STATE) => Self::NotRun(Speaker::Layer),
+            _ if has(IDEMPOTENCY_STATE) => Self::NotRun(Speaker::Layer),
             // A rejection that has come over the network has only its header.
-            _ if response.headers.contains_key(IDEMPOTENCY_ERROR) => return Self::AboutAnother,
+            _ if has(IDEMPOTENCY_ERROR) => return Self::AboutAnother,
             _ => return Self::Nothing,
         };
         let outer = attempt.outer().map(Attempt::attempt_id);

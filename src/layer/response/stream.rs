@@ -78,12 +78,11 @@ impl Passage {
         let waits_for_commit = mode == Mode::Transactional;
         let as_it_comes = if waits_for_commit { Delay::ToItsEnd } else { Delay::None };
         let is_streamed = response.extensions.get::<Streamed>().is_some();
+        let sends_events = call.sends_events(response);
         let (delay, recording) = match call.response_patience(config.read_timeout) {
             _ if is_streamed || call.sends_items(response) => (as_it_comes, Recording::Always),
-            _ if call.sends_events(response) && config.records_streams => {
-                (as_it_comes, Recording::IfThereIsRoom)
-            }
-            _ if call.sends_events(response) => (Delay::None, Recording::Never),
+            _ if sends_events && config.records_streams => (as_it_comes, Recording::IfThereIsRoom),
+            _ if sends_events => (Delay::None, Recording::Never),
             Some(patience) if waits_for_commit => (Delay::For(patience), Recording::Never),
             Some(patience) => (Delay::UntilItPauses(patience), Recording::Always),
             None => (Delay::ToItsEnd, Recording::Never),
