@@ -197,7 +197,7 @@ impl Shared {
     async fn purge(&self) -> u64 {
         let release = |slot: &Slot| _ = self.bytes.give_back(share_of(slot.id()), slot.size());
         let mut records = 0;
-        for index in 0..PARTITIONS {
+        for index in (0..PARTITIONS).filter(|&index| self.partition(index).takes_memory()) {
             records += self.partition(index).purge(self.now(), release);
             tokio::task::coop::consume_budget().await;
         }

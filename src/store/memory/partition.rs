@@ -89,6 +89,10 @@ impl Partition {
         unsettled.filter(move |slot| slot.due_at() <= now && slot.matches(query))
     }
 
+    pub(super) fn takes_memory(&self) -> bool {
+        self.unsettled.allocation_size() + self.settled.allocation_size() > 0
+    }
+
     /// Drops the records that have expired, and the room that a burst has left in the tables.
     /// Gives how many records went.
     pub(super) fn purge(&mut self, now: Micros, release: impl Fn(&Slot)) -> u64 {
