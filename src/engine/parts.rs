@@ -111,7 +111,7 @@ pub(super) async fn remove(
 
 /// Whether the claim that will point to the part which is stored as `entry` may still be on its way.
 pub(super) fn is_young(engine: &Engine, entry: &Entry) -> bool {
-    entry.age() < engine.settings().lease
+    entry.age() < engine.settings().lease + engine.records().lateness()
 }
 
 /// Removes the part under `id`, which is not young, unless its record needs it.

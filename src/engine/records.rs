@@ -273,9 +273,13 @@ impl Records {
         }
     }
 
-    /// What a freed key leaves behind. It outlasts the writes that its owner may still have on the
-    /// way, so that a claim that arrives late finds something in its place.
+    /// For how long a write that has failed may still be on its way.
+    pub(super) fn lateness(&self) -> Duration {
+        self.timeout * 12
+    }
+
+    /// What a freed key leaves behind, so that a claim that arrives late finds something in its place.
     pub(super) fn tombstone(&self, version: Version) -> Write {
-        Write::settled(codec::tombstone(), version, Some(self.timeout * 12))
+        Write::settled(codec::tombstone(), version, Some(self.lateness()))
     }
 }

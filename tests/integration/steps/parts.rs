@@ -143,7 +143,7 @@ async fn parts_that_could_not_be_removed_go_with_a_redaction_or_by_recovery() {
         match way {
             "redact" => layer.engine().operator().redact("acme", "k").await.unwrap(),
             "redact_scope" => drop(layer.engine().operator().redact_scope("acme").await.unwrap()),
-            _ => drop(tokio::time::timeout(secs(60), layer.engine().sweep(secs(1))).await),
+            _ => drop(tokio::time::timeout(secs(120), layer.engine().sweep(secs(1))).await),
         }
         assert_eq!(parts(&store).await.len(), 0, "{way}");
     }

@@ -12,7 +12,7 @@ use tower_idempotency::{
     operator::{State, StepState},
 };
 
-use crate::support::{Call, Fault, Faulty, keyed, layer, millis, secs, send};
+use crate::support::{Call, Edit, Fault, Faulty, keyed, layer, millis, secs, send};
 
 /// The names of the steps that have had their effects.
 #[derive(Clone, Default)]
@@ -229,4 +229,41 @@ async fn a_spawned_transaction_step_ends_with_its_attempt() {
     assert_eq!(tokio::time::timeout(crate::support::PATIENCE, failed).await, Ok(Err(None)));
     let record = worker.0.operator().record("acme", "k").await.unwrap().unwrap();
     assert_eq!(record.state(), State::Interrupted);
+}
+
+/// The part with a large request is written before its claim, and is an orphan until that lands.
+#[tokio::test(start_paused = true)]
+async fn an_operation_whose_claim_lands_long_after_its_part_is_finished() {
+    for (delay, needs_its_client) in [(secs(45), false), (secs(600), true)] {
+        let (memory, effects) = (MemoryStore::new(), Effects::default());
+        let replica = |store: &Faulty| {
+            let layer = layer(store.clone()).resumable().takes_steps("POST /v1/charges");
+            let (layer, effects) = (layer.keep_requests(KeepRequests::new()), effects.clone());
+            let handler = async move |Extension(attempt): Extension<Attempt>| {
+                let is_first = effects.names().is_empty();
+                effects.once(&attempt.steps(), "charge").await.unwrap();
+                if is_first { StatusCode::INTERNAL_SERVER_ERROR } else { StatusCode::CREATED }
+            };
+            (Router::new().fallback_service(post(handler)).layer(layer.clone()), layer)
+        };
+        let cut_off = Faulty::new(memory.clone());
+        let ((stale, _), (router, layer)) = (replica(&cut_off), replica(&Faulty::new(memory)));
+        let _finisher = tokio::spawn(layer.finisher(router.clone(), secs(1)));
+        let large = || keyed("k").with("x-memo", "x".repeat(40_000));
+        cut_off.next(Call::Insert, Fault::Repeat);
+        cut_off.next(Call::Insert, Fault::Delay);
+        cut_off.always(Fault::Refuse);
+        assert_eq!(send(&stale, large()).await.status, 503);
+        sleep(delay).await;
+        cut_off.deliver_late_writes().await;
+        sleep(secs(100)).await;
+
+        assert_eq!(effects.names().is_empty(), needs_its_client);
+        if needs_its_client {
+            assert_eq!(send(&router, large()).await.status, 500);
+            sleep(secs(600)).await;
+        }
+        let record = layer.engine().operator().record("acme", "k").await.unwrap().unwrap();
+        assert_eq!((record.state(), effects.names().as_str()), (State::Committed, "charge"));
+    }
 }
