@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 
+use futures_util::FutureExt;
 use tokio::time::sleep;
 use tower_idempotency::{
     KeepRequests, Reply, Resolution, async_trait,
@@ -170,7 +171,7 @@ async fn erasing_a_scope_leaves_a_live_claim_its_parts() {
     let held = gate.clone();
     let app = app(&layer, &Calls::default(), move |_, steps, _| {
         let passed = held.pass();
-        async move { steps.repeatable("wait", async |_| Outcome::Ok(passed.await)).await }
+        async move { steps.repeatable("wait", async |_| passed.map(Outcome::Ok).await).await }
     });
     let _running = tokio::spawn(app.send(large()));
     gate.reached_by(1).await;
