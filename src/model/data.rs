@@ -471,7 +471,18 @@ impl Data {
     /// Once an attempt has stopped, others may have finished its operation, and their response may have
     /// expired. The finisher would then repeat their steps, with nobody asking.
     pub(crate) fn note_vanishing(&mut self) {
-        if !matches!(self.phase, Phase::InFlight { .. }) {
+        let is_blank = |journal: &Journal| {
+            journal.step_count() == 0 && !journal.is_accepted && journal.course == Course::Forward
+        };
+        let has_said_nothing = self.note.is_none() && self.resource_id.is_none();
+        if self.phase == Phase::Interrupted
+            && has_said_nothing
+            && self.journal.as_deref().is_some_and(is_blank)
+        {
+            // Nothing has happened, so there is nothing for an operator to see to.
+            self.phase = Phase::Released;
+            self.drop_journal();
+        } else if !matches!(self.phase, Phase::InFlight { .. }) {
             self.journal.iter_mut().for_each(|journal| journal.drop_kept_request());
         }
     }

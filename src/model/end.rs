@@ -252,6 +252,8 @@ fn with_steps(ending: Ending, marks: Marks, journal: &Journal, visits: &Visits) 
             let outcome = Outcome::Unknown(Doubt::StepInDoubt);
             return End { outcome, answer: Answer::Unfinished, cause: None };
         }
+        // The handler gave up on a step just as it finished. The next attempt is given its value.
+        Outcome::Committed(_) if visits.has_overlooked_an_effect(journal) => Outcome::Interrupted,
         // After the charge, `?` turns a step's unique violation into a 409. That is no decision to stop.
         Outcome::Committed(_)
             if ending.exit != Exit::Success

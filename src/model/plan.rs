@@ -94,6 +94,13 @@ impl Visits {
         self.failures.iter().find(|it| item.starts_with(it.item()) || it.item().starts_with(item))
     }
 
+    /// Whether the handler has dropped a step that must not be repeated, after it had finished and before
+    /// it had returned.
+    pub(crate) fn has_overlooked_an_effect(&self, journal: &Journal) -> bool {
+        let mut failed = self.failures.iter().filter_map(|name| journal.step(name));
+        failed.any(|it| it.has_value() && matches!(it.kind, Kind::Once { .. } | Kind::Transaction))
+    }
+
     /// A step that may have had an effect, and that the handler has not accounted for.
     pub(crate) fn missed<'a>(&self, journal: &'a Journal) -> Option<&'a Step> {
         journal.all_steps().find(|step| self.has_missed(step))

@@ -3,7 +3,7 @@
 use super::*;
 use crate::model::{
     ending::UploadEvent,
-    journal::{Kind, Progress},
+    journal::{Kind, Name, Progress},
 };
 
 const EFFECTS: [Effect; 4] = [Effect::Committed, Effect::Refused, Effect::None, Effect::Unknown];
@@ -145,7 +145,7 @@ fn with_steps_every_ending_has_the_outcome_in_the_table() {
         let (has_effect, is_in_doubt) = (journal.has_begun, steps == [(once, BEGUN)]);
         for (has_reached, has_failed) in [(true, false), (true, true), (false, false)] {
             let mut visits = if has_reached { having_reached(&journal) } else { Visits::default() };
-            visits.failures.extend(has_failed.then(|| crate::model::journal::Name::new("", "1")));
+            visits.failures.extend(has_failed.then(|| Name::new("", "1")));
             for &(ending, marks) in &endings {
                 let under_lease = judge(Mode::Lease, ending, Marks { reach: Reach::Head, ..marks });
                 let says_unknown = ending.stated.or(marks.effect) == Some(Effect::Unknown);
@@ -258,5 +258,20 @@ fn a_step_that_finished_on_a_bad_upload_is_never_resumed_from() {
                 end(Mode::Resumable, ending, marks, &journal, &having_reached(&journal)).outcome;
             assert_eq!(outcome, expected, "{events:?}");
         }
+    }
+}
+
+#[test]
+fn an_answer_does_not_stand_if_its_handler_dropped_a_charge_that_had_finished() {
+    let marks = Marks { uses_mode: true, ..Marks::default() };
+    for (kind, expected) in [
+        (Kind::Once { has_look_up: true }, Outcome::Interrupted),
+        (Kind::Transaction, Outcome::Interrupted),
+        (Kind::Repeatable, Outcome::COMMITTED),
+    ] {
+        let journal = journal(&[(kind, DONE)]);
+        let visits = Visits { failures: vec![Name::new("", "0")], ..having_reached(&journal) };
+        let ending = Ending { stated: Some(Effect::Committed), ..Ending::SUCCESS };
+        assert_eq!(end(Mode::Resumable, ending, marks, &journal, &visits).outcome, expected);
     }
 }

@@ -63,7 +63,9 @@ async fn a_router_without_the_route_is_tried_again_and_then_named_as_the_cause()
 
 #[tokio::test(start_paused = true)]
 async fn an_order_whose_request_was_too_large_to_keep_is_listed_as_abandoned() {
-    let (layer, bank) = (keeping(MemoryStore::new(), 4), Bank::new(Mood::Fails));
+    let keep = KeepRequests::new().max_size(64 << 10);
+    let (layer, bank) =
+        (keeping(MemoryStore::new(), 4).keep_requests(keep), Bank::new(Mood::Fails));
     let large = |request: Request| request.carrying(format!("{:?}", "x".repeat(65 << 10)));
     fail_many(&bank.routes(&layer), 1, large).await;
     assert_eq!(count(&layer, Filter::new().abandoned()).await, 1);

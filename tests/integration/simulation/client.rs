@@ -175,7 +175,10 @@ fn understand(node: &Node, rejection: &Rejection) -> Answer {
 }
 
 fn read(body: &[u8], is_replay: bool) -> Answer {
+    let says = |code: Code| String::from_utf8_lossy(body).contains(code.as_str());
     match (Receipt::within(body), is_replay) {
+        // The layer inside has said that the operation ran, which the outer one stores as its result.
+        (None, true) if says(Code::ResponseNotStored) => Answer::Rejected(Code::ResponseNotStored),
         (Some(receipt), false) => Answer::Fresh(receipt),
         (None, false) => Answer::Failed,
         // Nobody issues receipt 0, so the replay of a failure breaks an invariant.

@@ -71,6 +71,17 @@ fn every_seed_with_payments_keeps_the_invariants() {
     assert_kept(Family::Payments);
 }
 
+/// Each broke an invariant in a long run, and is too rare for the first thousand.
+#[test]
+fn the_seeds_that_have_failed_keep_the_invariants() {
+    use Family::*;
+    for (family, seed) in
+        [(Leases, 15_366), (Transactions, 93_536), (Steps, 16_543), (Payments, 34_224)]
+    {
+        assert!(explore(family, seed..seed + 1).is_ok(), "{}", report(family, seed));
+    }
+}
+
 #[test]
 fn a_seed_always_gives_the_same_history() {
     for family in [Family::Leases, Family::Transactions, Family::Steps, Family::Payments] {
