@@ -466,22 +466,26 @@ impl Data {
         }
     }
 
+    /// Whether no attempt has done or promised anything, so that nothing is lost if none follows.
+    pub(crate) fn is_blank(&self) -> bool {
+        let is_blank =
+            self.journal.as_ref().is_some_and(|it| it.step_count() == 0 && !it.is_accepted);
+        is_blank && self.note.is_none() && self.resource_id.is_none()
+    }
+
+    /// Ends a blank operation that only its client could resume, so that no operator has to see to it.
+    pub(crate) fn end_blank(&mut self) {
+        self.phase = if self.course().is_back() { Phase::Cancelled } else { Phase::Released };
+        self.drop_journal();
+    }
+
     /// Takes note that the store no longer has this record, which its owner is about to put back.
     ///
     /// Once an attempt has stopped, others may have finished its operation, and their response may have
     /// expired. The finisher would then repeat their steps, with nobody asking.
     pub(crate) fn note_vanishing(&mut self) {
-        let is_blank = |journal: &Journal| {
-            journal.step_count() == 0 && !journal.is_accepted && journal.course == Course::Forward
-        };
-        let has_said_nothing = self.note.is_none() && self.resource_id.is_none();
-        if self.phase == Phase::Interrupted
-            && has_said_nothing
-            && self.journal.as_deref().is_some_and(is_blank)
-        {
-            // Nothing has happened, so there is nothing for an operator to see to.
-            self.phase = Phase::Released;
-            self.drop_journal();
+        if self.phase == Phase::Interrupted && self.is_blank() && !self.course().is_back() {
+            self.end_blank();
         } else if !matches!(self.phase, Phase::InFlight { .. }) {
             self.journal.iter_mut().for_each(|journal| journal.drop_kept_request());
         }

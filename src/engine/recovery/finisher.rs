@@ -87,6 +87,13 @@ impl Finisher {
         let request = match parts::kept_request(recovery.engine.records(), &record).await {
             Ok(request) => request,
             Err(PartError::Store(error)) => return Err(error),
+            // A claim has landed so late that its part was gone, and its handler never started.
+            Err(_) if record.data.is_blank() => {
+                let (records, mut data) = (recovery.engine.records(), record.data.clone());
+                data.end_blank();
+                let write = records.encode(record.id(), &data, Version::fresh());
+                return records.change(&record, &write).await.map(|_| Tried::NotAtAll);
+            }
             Err(error) => {
                 count_unclaimed_try(recovery, &record, error.to_string()).await?;
                 return Ok(Tried::InVain);

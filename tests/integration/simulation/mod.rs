@@ -75,9 +75,16 @@ fn every_seed_with_payments_keeps_the_invariants() {
 #[test]
 fn the_seeds_that_have_failed_keep_the_invariants() {
     use Family::*;
-    for (family, seed) in
-        [(Leases, 15_366), (Transactions, 93_536), (Steps, 16_543), (Payments, 34_224)]
-    {
+    let seeds = [
+        (Leases, 15_366),
+        (Transactions, 93_536),
+        (Steps, 16_543),
+        (Steps, 143_529),
+        (Steps, 205_129),
+        (Payments, 34_224),
+        (Payments, 179_989),
+    ];
+    for (family, seed) in seeds {
         assert!(explore(family, seed..seed + 1).is_ok(), "{}", report(family, seed));
     }
 }

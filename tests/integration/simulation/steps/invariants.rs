@@ -122,6 +122,13 @@ impl Operation {
             Event::Declined(request) if self.failed.contains(&request) => {
                 self.passed_on.push(request)
             }
+            // A transaction that a crash rolled back may have left no trace, and the refusal then stands.
+            Event::Refusing(request, _) => {
+                let is_traceless = |run: &&mut Run| {
+                    run.kind == Kind::Transaction && run.request != request && !run.is_applied
+                };
+                self.runs.iter_mut().filter(is_traceless).for_each(|run| run.is_cleared = true);
+            }
             Event::Step(request, step, event) => {
                 self.add_step(program, request, step, event, require)
             }
@@ -278,9 +285,11 @@ impl Operation {
         }
     }
 
-    /// The runs of every step but the reads.
+    /// The runs of every step but the reads, and the transactions that a later attempt may not have known of.
     fn work(&self) -> impl Iterator<Item = &Run> {
-        self.runs.iter().filter(|run| run.kind != Kind::Read)
+        let is_forgotten =
+            |run: &Run| run.kind == Kind::Transaction && run.is_cleared && !run.is_applied;
+        self.runs.iter().filter(move |run| run.kind != Kind::Read && !is_forgotten(run))
     }
 
     fn value_for(&self, request: Request, step: Step) -> Option<Value> {
