@@ -122,13 +122,6 @@ impl Operation {
             Event::Declined(request) if self.failed.contains(&request) => {
                 self.passed_on.push(request)
             }
-            // A transaction that a crash rolled back may have left no trace, and the refusal then stands.
-            Event::Refusing(request, _) => {
-                let is_traceless = |run: &&mut Run| {
-                    run.kind == Kind::Transaction && run.request != request && !run.is_applied
-                };
-                self.runs.iter_mut().filter(is_traceless).for_each(|run| run.is_cleared = true);
-            }
             Event::Step(request, step, event) => {
                 self.add_step(program, request, step, event, require)
             }
@@ -285,11 +278,11 @@ impl Operation {
         }
     }
 
-    /// The runs of every step but the reads, and the transactions that a later attempt may not have known of.
+    /// The runs that a later attempt is sure to know of. A read leaves no trace, and nor may a transaction
+    /// that a crash has rolled back.
     fn work(&self) -> impl Iterator<Item = &Run> {
-        let is_forgotten =
-            |run: &Run| run.kind == Kind::Transaction && run.is_cleared && !run.is_applied;
-        self.runs.iter().filter(move |run| run.kind != Kind::Read && !is_forgotten(run))
+        let is_traceless = |run: &Run| run.kind == Kind::Transaction && !run.is_applied;
+        self.runs.iter().filter(move |run| run.kind != Kind::Read && !is_traceless(run))
     }
 
     fn value_for(&self, request: Request, step: Step) -> Option<Value> {
