@@ -238,6 +238,8 @@ impl Data {
             // Whoever says that nothing happened cannot speak for the steps.
             Outcome::NoEffect if self.has_begun_steps() => self.interrupt(),
             _ if self.has_effect_steps() => self.interrupt(),
+            // A free key would forget the cancel, and a retry would run.
+            Outcome::Refused if self.course().is_back() => self.phase = Phase::Cancelled,
             Outcome::Refused | Outcome::RolledBack(_) => self.phase = Phase::Released,
             Outcome::NoEffect => {
                 self.failures = self.failures.saturating_add(1);
@@ -610,6 +612,16 @@ mod tests {
                 "{change:?}, begun: {has_begun}"
             );
         }
+    }
+
+    #[test]
+    fn a_refusal_does_not_free_a_key_that_is_being_cancelled() {
+        let mut data = claimed(0);
+        let resumable = Some(Resumable { kept_request: None, is_by_finisher: false });
+        data.claim(Terms { resumable, ..TERMS });
+        assert_eq!(data.ask_to_cancel().0, Cancellation::Undoing);
+        data.end(Outcome::Refused, Bytes::new());
+        assert_eq!(data.phase, Phase::Cancelled);
     }
 
     #[test]

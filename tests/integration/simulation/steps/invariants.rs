@@ -204,7 +204,12 @@ impl Operation {
                     self.reached.push((step, node));
                 }
             }
-            StepEvent::Dropped => self.accounted.push((request, step)),
+            // A handler that has dropped a step no longer needs to hear of its effect.
+            StepEvent::Dropped => {
+                self.accounted.push((request, step));
+                let runs = self.runs.iter_mut().filter(|run| run.step == step);
+                runs.for_each(|run| run.is_known |= run.is_applied);
+            }
             StepEvent::Failed => self.failed.push(request),
             StepEvent::Won => self.given.push((request, RACE, step as Value)),
             StepEvent::Began { key, inputs, value } => {
