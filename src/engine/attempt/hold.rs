@@ -529,8 +529,10 @@ impl Hold {
         let (records, sent) = (self.engine.records(), Instant::now());
         let _pass = records.breaker.try_pass(&self.id).await?;
         if self.saves.is_some() {
-            // Steps stay until the claim has landed, because only a claim keeps its parts from being removed.
-            let request = self.inspect(|data| data.journal.as_ref()?.request_part(self.owner));
+            // Only a claim keeps its parts from being removed, so nothing that steps depend on moves before it.
+            let request = self.inspect(|data| {
+                data.journal.as_ref().filter(|it| it.step_count() == 0)?.request_part(self.owner)
+            });
             stored.unconfirmed_part = request.map(Box::new);
             // Nothing is claimed if this fails, so there is nothing to withdraw.
             Box::pin(self.write_part(&mut stored)).await.map_err(StoreError::not_sent)?;

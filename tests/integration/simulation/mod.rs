@@ -81,6 +81,7 @@ fn the_seeds_that_have_failed_keep_the_invariants() {
         (Steps, 16_543),
         (Steps, 143_529),
         (Steps, 205_129),
+        (Steps, 461_652),
         (Payments, 34_224),
         (Payments, 62_500),
         (Payments, 179_989),
