@@ -60,7 +60,7 @@ async fn an_items_key_comes_from_its_id_and_no_two_names_run_together() {
         let list =
             [("a", "b]/c"), ("a]/b", "c")].map(|(id, step)| (id.to_owned(), step.to_owned()));
         steps
-            .each("pay", list, 2, async |steps, (_, step)| once(&steps, &calls, &step).await)
+            .each("pay", list, 1, async |steps, (_, step)| once(&steps, &calls, &step).await)
             .await?;
         fail_if(true)
     });
