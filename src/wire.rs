@@ -52,6 +52,9 @@ impl Writer {
     // A request runs through most of its code once, so fewer copies mean fewer cache misses.
     #[inline(never)]
     fn head(&mut self, tag: u64, number: u64) {
+        if (tag | number) < 0x80 {
+            return self.0.extend_from_slice(&[tag as u8, number as u8]);
+        }
         self.varint(tag);
         self.varint(number);
     }

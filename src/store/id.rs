@@ -116,7 +116,7 @@ impl RecordId {
     }
 
     fn part(&self, index: usize) -> &str {
-        self.family().split(SEPARATOR).nth(index).unwrap_or_default()
+        self.0.split([SEPARATOR, ATTACHED]).nth(index).unwrap_or_default()
     }
 }
 

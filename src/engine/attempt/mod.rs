@@ -242,10 +242,12 @@ impl Attempt {
         origin: Origin,
     ) -> Self {
         let settings = engine.settings();
-        let route = origin.route.as_deref().filter(|_| settings.mode != Mode::Lease);
-        let (method, path) = request.method_and_path();
-        let declared = settings.takes_steps.contain(method, path).then_some(Habit::Extracts);
-        let habit = declared.or_else(|| engine.routes().habit(route?));
+        let habit = (settings.mode != Mode::Lease).then(|| {
+            let (method, path) = request.method_and_path();
+            let declared = settings.takes_steps.contain(method, path).then_some(Habit::Extracts);
+            declared.or_else(|| engine.routes().habit(origin.route.as_deref()?))
+        });
+        let habit = habit.flatten();
         let is_resumed = reading.record().is_some_and(|record| record.is_resumable());
         // Only a claim with a journal is resumed after a crash. A handler without steps would run twice.
         let has_journal = settings.is_resumable()
