@@ -6,7 +6,7 @@ use http::{
     request::Parts,
 };
 
-use super::failure::Failure;
+use super::Failure;
 
 /// Who is calling, for the audit trail, and whether they may change anything.
 ///

@@ -26,13 +26,14 @@
 //! let app: Router = Router::new().nest("/admin", routes);
 //! ```
 
-pub(crate) mod failure;
 pub(crate) mod guard;
 pub(crate) mod request;
 
 use axum::{
     Json, Router, extract,
+    extract::rejection::QueryRejection,
     middleware::map_request,
+    response::{IntoResponse, Response},
     routing::{delete, get, post},
 };
 use bytes::Bytes;
@@ -40,12 +41,9 @@ use http::StatusCode;
 use serde_json::{Value, json};
 
 pub use self::guard::Actor;
-use self::{
-    failure::Failure,
-    request::{
-        Acting, FilterParams, KeyParams, LimitParams, Params, RedactParams, ScopeParams,
-        parse_resolution, parse_version,
-    },
+use self::request::{
+    Acting, FilterParams, KeyParams, LimitParams, Params, RedactParams, ScopeParams,
+    parse_resolution, parse_version,
 };
 use crate::{
     Cancellation, Record, Resolution,
@@ -54,7 +52,7 @@ use crate::{
 };
 
 type Answer = Result<Json<Value>, Failure>;
-type BulkAnswer = Result<(StatusCode, Json<Value>), Failure>;
+type AnswerWithStatus = Result<(StatusCode, Json<Value>), Failure>;
 
 /// The routes, to be nested under a prefix of your choice.
 pub fn router<S: Clone + Send + Sync + 'static>(operator: Operator) -> Router<S> {
@@ -186,7 +184,7 @@ async fn resolve_all(
     Acting(operator): Acting,
     Params(params): Params<FilterParams>,
     body: Bytes,
-) -> BulkAnswer {
+) -> AnswerWithStatus {
     let filter = params.filter_of_seen()?;
     let (target, resolution) = parse_resolution(&body)?;
     if target.version.is_some() || target.step.is_some() {
@@ -201,12 +199,15 @@ async fn resume(Acting(operator): Acting, Params(params): Params<KeyParams>) -> 
     Ok(Json(json!({"changed": 1, "kept": 0})))
 }
 
-async fn resume_all(Acting(operator): Acting, Params(params): Params<FilterParams>) -> BulkAnswer {
+async fn resume_all(
+    Acting(operator): Acting,
+    Params(params): Params<FilterParams>,
+) -> AnswerWithStatus {
     counted("changed", operator.resume_all(params.strict_filter()?).await?)
 }
 
 /// A version is optional, since that of a running operation changes with each write.
-async fn cancel(Acting(operator): Acting, Params(params): Params<KeyParams>) -> BulkAnswer {
+async fn cancel(Acting(operator): Acting, Params(params): Params<KeyParams>) -> AnswerWithStatus {
     let KeyParams { scope, key, version, .. } = params;
     let version = match version {
         Some(version) => parse_version(Some(version))?,
@@ -220,7 +221,10 @@ async fn cancel(Acting(operator): Acting, Params(params): Params<KeyParams>) -> 
     Ok((status, Json(json!({"scope": scope, "key": key, "state": state}))))
 }
 
-async fn cancel_all(Acting(operator): Acting, Params(params): Params<FilterParams>) -> BulkAnswer {
+async fn cancel_all(
+    Acting(operator): Acting,
+    Params(params): Params<FilterParams>,
+) -> AnswerWithStatus {
     counted("changed", operator.cancel_all(params.filter_of_seen()?).await?)
 }
 
@@ -252,18 +256,21 @@ async fn dismiss(Acting(operator): Acting, Params(params): Params<KeyParams>) ->
     Ok(Json(json!({"removed": 1})))
 }
 
-async fn redact(Acting(operator): Acting, Params(params): Params<RedactParams>) -> BulkAnswer {
+async fn redact(
+    Acting(operator): Acting,
+    Params(params): Params<RedactParams>,
+) -> AnswerWithStatus {
     let RedactParams { scope, key, .. } = params;
     let one = Tally { changed: 1, ..Tally::default() };
     let tally = match key {
         Some(key) => operator.redact(&scope, &key).await.map(|()| one)?,
-        None => operator.redact_scope(named(&scope)?).await?,
+        None => operator.redact_scope(non_empty_scope(&scope)?).await?,
     };
     counted("changed", tally)
 }
 
 #[cfg(feature = "sealing")]
-async fn reseal(Acting(operator): Acting) -> BulkAnswer {
+async fn reseal(Acting(operator): Acting) -> AnswerWithStatus {
     counted("changed", operator.reseal().await?)
 }
 
@@ -273,8 +280,8 @@ async fn forget(Acting(operator): Acting, Params(params): Params<KeyParams>) -> 
     Ok(Json(json!({"removed": 1})))
 }
 
-async fn erase(Acting(operator): Acting, Params(params): Params<ScopeParams>) -> BulkAnswer {
-    counted("removed", operator.erase_scope(named(&params.scope)?).await?)
+async fn erase(Acting(operator): Acting, Params(params): Params<ScopeParams>) -> AnswerWithStatus {
+    counted("removed", operator.erase_scope(non_empty_scope(&params.scope)?).await?)
 }
 
 async fn purge(Acting(operator): Acting) -> Answer {
@@ -282,12 +289,12 @@ async fn purge(Acting(operator): Acting) -> Answer {
 }
 
 /// An unset shell variable must not reach all the records of a single-tenant application.
-fn named(scope: &str) -> Result<&str, Failure> {
+fn non_empty_scope(scope: &str) -> Result<&str, Failure> {
     if scope.is_empty() { Err(Failure::invalid("scope is empty")) } else { Ok(scope) }
 }
 
 /// A call that has stopped at its time limit is answered 202, with where to go on.
-fn counted(verb: &str, Tally { changed, kept, unreadable, next }: Tally) -> BulkAnswer {
+fn counted(verb: &str, Tally { changed, kept, unreadable, next }: Tally) -> AnswerWithStatus {
     let mut body = json!({verb: changed, "kept": kept});
     if unreadable > 0 {
         body["unreadable"] = unreadable.into();
@@ -295,4 +302,69 @@ fn counted(verb: &str, Tally { changed, kept, unreadable, next }: Tally) -> Bulk
     let Some(next) = next else { return Ok((StatusCode::OK, Json(body))) };
     body["next"] = next.into();
     Ok((StatusCode::ACCEPTED, Json(body)))
+}
+
+/// An error answer of these routes, or of the console.
+pub(crate) struct Failure {
+    pub(crate) status: StatusCode,
+    code: &'static str,
+    pub(crate) message: String,
+}
+
+impl Failure {
+    pub(crate) fn forbidden(code: &'static str, message: &str) -> Self {
+        Self { status: StatusCode::FORBIDDEN, code, message: message.into() }
+    }
+
+    #[cfg(feature = "console")]
+    pub(crate) fn conflict(cause: impl ToString) -> Self {
+        Self { status: StatusCode::CONFLICT, code: "RECORD_CHANGED", message: cause.to_string() }
+    }
+
+    pub(crate) fn invalid(cause: impl ToString) -> Self {
+        Self {
+            status: StatusCode::BAD_REQUEST,
+            code: "INVALID_REQUEST",
+            message: cause.to_string(),
+        }
+    }
+
+    fn too_late() -> Self {
+        let message =
+            "the operation has ended or will go on, or nobody knows what it did".to_owned();
+        Self { status: StatusCode::CONFLICT, code: "TOO_LATE", message }
+    }
+}
+
+impl From<QueryRejection> for Failure {
+    fn from(rejection: QueryRejection) -> Self {
+        Self::invalid(rejection.body_text())
+    }
+}
+
+impl From<OperatorError> for Failure {
+    fn from(error: OperatorError) -> Self {
+        use OperatorError::*;
+        let (status, code) = match error {
+            InvalidName(_) | InvalidCursor | WrongReply(_) => return Self::invalid(error),
+            NotFound => (StatusCode::NOT_FOUND, "NOT_FOUND"),
+            Changed => (StatusCode::CONFLICT, "RECORD_CHANGED"),
+            NotUnconfirmed => (StatusCode::CONFLICT, "NOT_UNCONFIRMED"),
+            NothingToResume => (StatusCode::CONFLICT, "NOTHING_TO_RESUME"),
+            NotSettled => (StatusCode::CONFLICT, "NOT_SETTLED"),
+            NoSuchStep(_) => (StatusCode::NOT_FOUND, "NO_SUCH_STEP"),
+            StepApplied(_) => (StatusCode::CONFLICT, "STEP_APPLIED"),
+            InFlight => (StatusCode::CONFLICT, "IN_FLIGHT"),
+            Unreadable(_) => (StatusCode::SERVICE_UNAVAILABLE, "RECORD_UNREADABLE"),
+            Store(_) => (StatusCode::SERVICE_UNAVAILABLE, "STORE_UNAVAILABLE"),
+        };
+        Self { status, code, message: error.to_string() }
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let body = json!({"error": {"code": self.code, "message": self.message}});
+        (self.status, Json(body)).into_response()
+    }
 }

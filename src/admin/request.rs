@@ -14,7 +14,7 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::{Actor, failure::Failure};
+use super::{Actor, Failure};
 use crate::{
     Reply, Resolution,
     operator::{Filter, Operator},

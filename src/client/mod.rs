@@ -39,7 +39,6 @@
 mod error;
 mod layer;
 mod look_up;
-mod operation;
 mod policy;
 #[cfg(feature = "reqwest-0-13")]
 mod reqwest_0_13;
@@ -49,6 +48,5 @@ pub use self::{
     error::{Error, ErrorKind},
     layer::RetryLayer,
     look_up::{LookUp, LookUpError},
-    operation::Receipt,
-    service::{ResponseFuture, Retry},
+    service::{Receipt, ResponseFuture, Retry},
 };

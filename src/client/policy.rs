@@ -12,7 +12,7 @@ use http::{
 use tokio::time::{Instant, Sleep, sleep};
 use tower::retry::{self, budget::Budget};
 
-use super::{Error, layer::Config, operation::Operation};
+use super::{Error, layer::Config, service::Operation};
 use crate::{
     headers::{IDEMPOTENCY_ERROR, IDEMPOTENCY_STATE, IDEMPOTENT_REPLAYED},
     rejection::Code,

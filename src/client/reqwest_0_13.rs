@@ -11,7 +11,7 @@ use reqwest_middleware::{
 };
 use tokio::time::sleep;
 
-use super::{RetryLayer, operation::Operation, policy::Policy};
+use super::{RetryLayer, policy::Policy, service::Operation};
 use crate::BoxError;
 
 /// As much as this crate's server stores of a response by default.

@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use super::rows::{MAX_READ, Row};
 use crate::{
     Cancellation, Doubt, Record, Reply, Resolution,
-    admin::{failure::Failure, request::http_reply},
+    admin::{Failure, request::http_reply},
     model::schedule,
     operator::{LateSignal, Operator, OperatorError, State, Step, StepState},
 };

@@ -48,7 +48,7 @@ use http::{Method, request::Parts};
 
 use self::{pages::Page, visit::Visit};
 use crate::{
-    admin::{Actor, failure::Failure, guard},
+    admin::{Actor, Failure, guard},
     operator::Operator,
 };
 

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Record,
-    admin::{Actor, failure::Failure, guard},
+    admin::{Actor, Failure, guard},
     operator::{Filter, Operator, OperatorError},
 };
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer};
 use serde_json::{json, value::RawValue};
 
-use super::rules::{CONTRACT_VERSION, Evidence, decide};
+use super::{CONTRACT_VERSION, Evidence, decide};
 use crate::{
     fingerprint::{Content, ContentError, Fingerprint, Fingerprinter},
     key::{InvalidName, Part},

@@ -12,13 +12,13 @@ use tracing::Span;
 use super::{
     Engine,
     attempt::{Attempt, Origin},
-    audit::Event,
     execution::{Execution, Reported, Work},
     limits::{Buffer, Permit},
     parts,
     recovery::reconciler,
     single_flight::{Leader, Role},
     telemetry,
+    telemetry::audit::Event,
 };
 use crate::{
     decision::{Decision, Evidence, Reason, SOON, Verdict, decide},
@@ -90,7 +90,7 @@ pub(super) async fn admit<W: Work>(
     // The span says more than a header does: it is also there if the client sent none.
     #[cfg(feature = "tracing-opentelemetry-0-34")]
     if engine.settings().is_resumable()
-        && let Some(trace) = super::spans::open_telemetry::place_of(operation.span)
+        && let Some(trace) = telemetry::spans::open_telemetry::place_of(operation.span)
     {
         operation.request.extras_mut().trace = Some(trace);
     }

@@ -20,7 +20,8 @@ use super::{
     attempt::{Attempt, hold::Settled},
     limits::Permit,
     single_flight::Leader,
-    spans, steps, telemetry,
+    steps,
+    telemetry::{self, spans},
 };
 use crate::{
     decision::{Decision, Reason},

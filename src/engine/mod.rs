@@ -2,7 +2,6 @@
 
 mod admission;
 mod attempt;
-mod audit;
 mod breaker;
 pub(crate) mod cancel;
 mod execution;
@@ -17,9 +16,8 @@ pub(crate) mod routes;
 mod settings;
 mod signals;
 mod single_flight;
-pub(crate) mod spans;
 mod steps;
-mod telemetry;
+pub(crate) mod telemetry;
 
 use std::{fmt, sync::Arc, time::Duration};
 

@@ -17,7 +17,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use tower_service::Service;
 
 use super::{
-    RequestBody, body::Buffered, credentials::Credential, request::full_uri,
+    RequestBody, body::Buffered, credentials::CredentialKind, request::full_uri,
     response::stored::append,
 };
 use crate::{
@@ -153,7 +153,7 @@ impl KeepRequests {
             .bytes(field::BODY, body);
         let named: Vec<_> = self.headers.iter().chain(also).collect();
         for (name, value) in &head.headers {
-            let is_harmless = Credential::named(name.as_str()).is_none()
+            let is_harmless = CredentialKind::named(name.as_str()).is_none()
                 || named.contains(&name) && !NEVER_KEPT.contains(&name.as_str());
             if is_harmless && !value.is_sensitive() {
                 out.joined(field::HEADER, &[name.as_ref(), b":", value.as_bytes()]);

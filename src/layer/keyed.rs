@@ -59,7 +59,7 @@ where
     let echo = request.echo.take();
     let upload = request.body.upload();
     let retry = Retry::of(request);
-    let span = engine::spans::request(&id);
+    let span = engine::telemetry::spans::request(&id);
     let answer = async {
         match admit(handler, id, &span).await? {
             Admitted::Ran(output) => Ok(output),
@@ -110,7 +110,7 @@ where
     let outer = incoming.head.extensions.get::<Attempt>().cloned();
     let is_locked_outside = outer.as_ref().is_some_and(|it| nesting::is_locked_by(it, &id));
     let has_mode = config.engine.settings().mode != Mode::Lease;
-    let route = has_mode.then(|| Route::of(&incoming.head).to_string());
+    let route = has_mode.then(|| Route::of(&incoming.head).name(&request));
     let operation = Operation {
         resumes: incoming.head.extensions.remove().map(Resumption::arrive),
         kept_request: incoming.keep(&id),

@@ -1,6 +1,6 @@
 //! What a record holds, and the changes that it can go through. Nothing else assigns its phase.
 
-use std::{mem, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -200,11 +200,12 @@ impl Data {
             self.drop_journal();
         }
         if let Some(Resumable { kept_request, is_by_finisher }) = resumable {
-            let journal = self.journal.get_or_insert_default();
             // A claim that has landed very late may point to a part that was taken for an orphan.
-            if journal.step_count() == 0 && kept_request.is_some() && !is_by_finisher {
-                self.spent_parts.append(mem::take(&mut journal.parts));
+            let has_steps = self.journal.as_ref().is_some_and(|it| it.step_count() > 0);
+            if !has_steps && kept_request.is_some() && !is_by_finisher {
+                self.replace_parts(None);
             }
+            let journal = self.journal.get_or_insert_default();
             if !journal.has_kept_request() {
                 journal.kept_request = kept_request;
             }

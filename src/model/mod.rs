@@ -1,4 +1,5 @@
-//! Every rule about what may run, and all stored bytes. Nothing here does I/O, reads a clock or knows HTTP.
+//! Every rule about what may run, and the stored form of a record. Nothing here does I/O, reads a clock or
+//! knows HTTP.
 //!
 //! | The question | The place |
 //! |---|---|

@@ -12,14 +12,16 @@ mod crashes;
 mod effects;
 mod events;
 mod points;
-mod run;
 mod store;
 
 use std::{future::poll_fn, pin::pin};
 
 use tokio::sync::{mpsc, oneshot};
 
-pub use self::{crashes::crash_at_every_point, run::Run, store::TestStore};
+pub use self::{
+    crashes::{Run, crash_at_every_point},
+    store::TestStore,
+};
 use crate::{
     Attempt, Engine, MemoryStore, Record,
     job::{Job, JobError},

@@ -30,6 +30,8 @@ mod reconciling;
 mod recovery;
 mod rollout;
 mod security;
+#[cfg(feature = "metrics")]
+mod series;
 mod servers;
 mod simulation;
 mod steps;

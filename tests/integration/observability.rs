@@ -56,64 +56,13 @@ async fn a_resumed_attempt_names_the_first_requests_trace() {
 
 #[cfg(feature = "metrics")]
 mod metrics_feature {
-    use std::{
-        collections::BTreeMap,
-        sync::{Arc, Mutex, atomic::Ordering},
-    };
-
-    use metrics::{
-        Counter, Gauge, Histogram, HistogramFn, Key, KeyName, Metadata, Recorder, SharedString,
-        Unit, atomics::AtomicU64,
-    };
     use tower_idempotency::{
         Record, Reply, Resolution, Store,
         store::{RecordId, Version, Write},
     };
 
     use super::*;
-
-    /// Each series by its name and labels. A histogram counts its samples.
-    #[derive(Default)]
-    struct Series(Mutex<BTreeMap<String, Arc<AtomicU64>>>);
-
-    struct Samples(Arc<AtomicU64>);
-
-    impl HistogramFn for Samples {
-        fn record(&self, _: f64) {
-            self.0.fetch_add(1, Ordering::SeqCst);
-        }
-    }
-
-    impl Series {
-        fn cell(&self, key: &Key) -> Arc<AtomicU64> {
-            let labels = key.labels().map(|label| format!(" {}={}", label.key(), label.value()));
-            let name = key.name().to_owned() + &labels.collect::<String>();
-            self.0.lock().unwrap().entry(name).or_default().clone()
-        }
-
-        fn get(&self, name: &str) -> u64 {
-            let series = self.0.lock().unwrap();
-            series.get(&format!("idempotency_{name}")).map_or(0, |cell| cell.load(Ordering::SeqCst))
-        }
-    }
-
-    impl Recorder for Series {
-        fn describe_counter(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-        fn describe_gauge(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-        fn describe_histogram(&self, _: KeyName, _: Option<Unit>, _: SharedString) {}
-
-        fn register_counter(&self, key: &Key, _: &Metadata<'_>) -> Counter {
-            Counter::from_arc(self.cell(key))
-        }
-
-        fn register_gauge(&self, key: &Key, _: &Metadata<'_>) -> Gauge {
-            Gauge::from_arc(self.cell(key))
-        }
-
-        fn register_histogram(&self, key: &Key, _: &Metadata<'_>) -> Histogram {
-            Histogram::from_arc(Arc::new(Samples(self.cell(key))))
-        }
-    }
+    use crate::series::Series;
 
     #[tokio::test]
     async fn steps_are_timed_by_route_under_labels_that_cannot_grow_without_bound() {
@@ -136,7 +85,7 @@ mod metrics_feature {
 
     #[test]
     fn the_alert_rules_name_only_metrics_that_the_crate_reports() {
-        let source = include_str!("../../src/engine/telemetry.rs");
+        let source = include_str!("../../src/engine/telemetry/mod.rs");
         let rules = include_str!("../../prometheus/alerts.yml");
         let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
         let names: Vec<_> = words.filter(|word| word.starts_with("idempotency_")).collect();

@@ -1,15 +1,17 @@
+#[path = "../../../tests/integration/grpc/gist.rs"]
+mod gist;
 #[allow(dead_code, unreachable_pub)]
 mod pb {
     include!("../../../tests/integration/grpc/payments.v1.rs");
 }
 
 use futures_util::{StreamExt, stream};
-use tonic::{
-    Request, Status, codec::CompressionEncoding::Gzip, metadata::MetadataMap, transport::Channel,
-};
-use tonic_types::StatusExt;
+use tonic::{Request, codec::CompressionEncoding::Gzip, transport::Channel};
 
-use self::pb::{ChargeRequest, EchoMessage, payments_client::PaymentsClient};
+use self::{
+    gist::{failure, origin},
+    pb::{ChargeRequest, EchoMessage, payments_client::PaymentsClient},
+};
 use super::stop_cleanly;
 use crate::{example::Example, support::soon};
 
@@ -36,17 +38,6 @@ async fn charge(stub: &mut Stub, request: Request<ChargeRequest>) -> String {
         Ok(response) => format!("{} {}", response.get_ref().id, origin(response.metadata())),
         Err(status) => failure(&status),
     }
-}
-
-fn failure(status: &Status) -> String {
-    let info = status.get_details_error_info();
-    let reason = info.as_ref().and_then(|info| info.reason.strip_prefix("IDEMPOTENCY_"));
-    format!("{:?} {}", status.code(), reason.unwrap_or(origin(status.metadata())))
-}
-
-fn origin(metadata: &MetadataMap) -> &'static str {
-    let is_replay = metadata.get("idempotent-replayed").is_some_and(|it| it == "true");
-    if is_replay { "replay" } else { "ran" }
 }
 
 #[tokio::test]

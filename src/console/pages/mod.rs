@@ -19,7 +19,7 @@ pub(super) use self::{
 };
 use super::{action::Target, place::Place, rows::Pile, words};
 use crate::{
-    admin::{Actor, failure::Failure},
+    admin::{Actor, Failure},
     timing::rfc3339,
 };
 

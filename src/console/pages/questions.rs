@@ -5,7 +5,7 @@ use maud::{Markup, html};
 
 use super::{Page, link_to};
 use crate::{
-    admin::failure::Failure,
+    admin::Failure,
     console::{
         action::{Action, Form, MAX_REASON, ReplyKind, Subject, Target},
         place::Place,

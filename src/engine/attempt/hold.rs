@@ -708,7 +708,8 @@ impl Hold {
         !self.data().spent_parts.is_empty()
     }
 
-    /// It does nothing before the store has the attempt's end. A part that cannot be removed is left to recovery, here and below.
+    /// It does nothing before the store has the attempt's end. A part that cannot be removed is left to
+    /// recovery, here and below.
     pub(crate) async fn remove_spent_parts(&self) {
         if self.turn().await.has_end {
             let spent = self.data().spent_parts.clone();

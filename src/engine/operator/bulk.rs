@@ -7,10 +7,10 @@ use tokio::time::Instant;
 
 use super::{
     Filter, Operator, OperatorError, Standing, State, check_is_stopped, lasting_tombstone,
-    walk::Walk,
+    listing::Walk,
 };
 use crate::{
-    engine::{audit::Impact, parts},
+    engine::{parts, telemetry::audit::Impact},
     model::{
         parts::PartName, record::Record, resolution::Resolution, signal::Slot, undo::Cancellation,
     },

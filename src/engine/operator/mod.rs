@@ -9,11 +9,10 @@ mod listing;
 mod signals;
 #[cfg(feature = "console")]
 mod survey;
-mod walk;
 
 use std::{sync::Arc, time::Duration};
 
-use self::walk::Walk;
+use self::listing::Walk;
 pub use self::{
     bulk::Tally,
     error::{OperatorError, Unreadable},
@@ -22,9 +21,9 @@ pub use self::{
 };
 use super::{
     Engine,
-    audit::{Event, Impact},
     cancel::{self, Force},
     parts::{self, PartError},
+    telemetry::audit::{Event, Impact},
 };
 pub use crate::model::{
     journal::{Step, StepState},

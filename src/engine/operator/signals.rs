@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use super::{Operator, OperatorError, Unreadable, applied, walk::Walk};
+use super::{Operator, OperatorError, Unreadable, applied, listing::Walk};
 use crate::{
     engine::signals,
     model::{schedule::Group, signal::Slot},

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, num::NonZeroUsize, time::SystemTime};
 
-use super::{Operator, OperatorError, Unreadable, walk::Walk};
+use super::{Operator, OperatorError, Unreadable, listing::Walk};
 use crate::{
     model::{record::Record, schedule::Group},
     store::Query,

@@ -8,7 +8,7 @@ use futures_util::FutureExt;
 use super::{Recovery, backlog::Tried};
 use crate::{
     BoxError,
-    engine::{Engine, audit::Event, routes::Endpoints, telemetry},
+    engine::{Engine, routes::Endpoints, telemetry, telemetry::audit::Event},
     model::{
         data::{Data, Phase},
         record::{Reading, Record},

@@ -16,8 +16,7 @@ use super::undo::rest;
 use crate::{
     engine::{
         attempt::{Attempt, AttemptId, transaction::StepTransaction},
-        spans,
-        telemetry::Timer,
+        telemetry::{Timer, spans},
     },
     model::{
         data::Data,

@@ -1,6 +1,6 @@
-//! Adds the layer's headers and rejections to an OpenAPI description.
+//! Adds the layer's headers and rejections to an OpenAPI description, and keeps whatever the application
+//! has put there.
 
-mod merge;
 mod schemas;
 
 use std::collections::BTreeMap;
@@ -8,8 +8,9 @@ use std::collections::BTreeMap;
 use utoipa::{
     Modify,
     openapi::{
-        Components, OpenApi, Ref, RefOr, Required, Response,
+        Components, Content, Header, OpenApi, Ref, RefOr, Required, Response, Responses, Schema,
         path::{Operation, Parameter, ParameterBuilder, ParameterIn},
+        schema::AnyOfBuilder,
     },
 };
 
@@ -88,7 +89,7 @@ fn describe_key(
     );
     for name in config.key_source.headers().flatten() {
         let mut declared = operation.parameters.iter().flatten().chain(inherited);
-        if declared.any(|parameter| merge::is_header(parameter, name.as_str(), shared)) {
+        if declared.any(|parameter| is_header(parameter, name.as_str(), shared)) {
             continue;
         }
         let parameter = ParameterBuilder::new()
@@ -107,7 +108,7 @@ fn describe_acceptance(
     shared: &mut Components,
 ) {
     let mut declared = operation.parameters.iter().flatten().chain(inherited);
-    if !declared.any(|parameter| merge::is_header(parameter, "prefer", shared)) {
+    if !declared.any(|parameter| is_header(parameter, "prefer", shared)) {
         let parameter = ParameterBuilder::new()
             .name("prefer")
             .parameter_in(ParameterIn::Header)
@@ -116,15 +117,15 @@ fn describe_acceptance(
             .schema(Some(schemas::text()));
         operation.parameters.get_or_insert_default().push(RefOr::T(parameter.build()));
     }
-    let entry = merge::entry(&mut operation.responses, 202);
-    let Some(response) = merge::owned(entry, shared) else { return };
+    let entry = response_entry(&mut operation.responses, 202);
+    let Some(response) = own_response(entry, shared) else { return };
     let meaning = "With an `Idempotency-State` header: the operation is stored, and has not ended.";
     response.description = format!("{}\n\n{meaning}", response.description).trim_start().to_owned();
-    merge::add_header(response, "location", schemas::location_header());
-    merge::add_header(response, "preference-applied", schemas::preference_header());
-    merge::add_header(response, "retry-after", schemas::retry_after_header());
+    add_header(response, "location", schemas::location_header());
+    add_header(response, "preference-applied", schemas::preference_header());
+    add_header(response, "retry-after", schemas::retry_after_header());
     shared.schemas.entry(schemas::ACCEPTED.into()).or_insert_with(|| schemas::accepted().into());
-    merge::add_body(response, "application/json", Ref::from_schema_name(schemas::ACCEPTED));
+    add_body(response, "application/json", Ref::from_schema_name(schemas::ACCEPTED));
 }
 
 fn describe_responses(
@@ -135,12 +136,12 @@ fn describe_responses(
 ) {
     // Any response of the handler's may be stored, as a handler can say that an error is final.
     for (status, response) in &mut operation.responses.responses {
-        let Some(response) = merge::owned(response, shared) else { continue };
-        merge::add_header(response, IDEMPOTENCY_KEY.as_str(), schemas::echo_header());
-        merge::add_header(response, IDEMPOTENT_REPLAYED.as_str(), schemas::replay_header());
+        let Some(response) = own_response(response, shared) else { continue };
+        add_header(response, IDEMPOTENCY_KEY.as_str(), schemas::echo_header());
+        add_header(response, IDEMPOTENT_REPLAYED.as_str(), schemas::replay_header());
         // Any that is not an error may be an interim response.
         if config.keep.is_some() && !status.starts_with(['4', '5']) {
-            merge::add_header(response, IDEMPOTENCY_STATE.as_str(), schemas::state_header());
+            add_header(response, IDEMPOTENCY_STATE.as_str(), schemas::state_header());
         }
     }
     let mut by_status = BTreeMap::<u16, Vec<_>>::new();
@@ -151,8 +152,8 @@ fn describe_responses(
         }
     }
     for (status, codes) in by_status {
-        let entry = merge::entry(&mut operation.responses, status);
-        if let Some(response) = merge::owned(entry, shared) {
+        let entry = response_entry(&mut operation.responses, status);
+        if let Some(response) = own_response(entry, shared) {
             describe_rejections(config, response, &codes, shared);
         }
     }
@@ -170,15 +171,83 @@ fn describe_rejections(
     response.description = description.trim_start().to_owned();
 
     let code_header = schemas::code_header(codes.iter().map(|&(code, _)| code));
-    merge::add_header(response, IDEMPOTENCY_ERROR.as_str(), code_header);
-    merge::add_header(response, IDEMPOTENCY_KEY.as_str(), schemas::echo_header());
-    merge::add_header(response, "retry-after", schemas::retry_after_header());
+    add_header(response, IDEMPOTENCY_ERROR.as_str(), code_header);
+    add_header(response, IDEMPOTENCY_KEY.as_str(), schemas::echo_header());
+    add_header(response, "retry-after", schemas::retry_after_header());
 
     // Only the application knows the bodies that its hook writes.
     if config.renderer.hook.is_none() {
         let dialect = config.renderer.dialect;
         let name = schemas::rejection_name(dialect);
         shared.schemas.entry(name.into()).or_insert_with(|| schemas::rejection(dialect).into());
-        merge::add_body(response, dialect.media_type(), Ref::from_schema_name(name));
+        add_body(response, dialect.media_type(), Ref::from_schema_name(name));
+    }
+}
+
+/// Whether `parameter` is the header `name`, or refers to it.
+fn is_header(parameter: &RefOr<Parameter>, name: &str, shared: &Components) -> bool {
+    match parameter {
+        RefOr::T(parameter) => Some(parameter),
+        RefOr::Ref(reference) => follow_ref(reference, "parameters", &shared.parameters),
+    }
+    .is_some_and(|it| it.parameter_in == ParameterIn::Header && it.name.eq_ignore_ascii_case(name))
+}
+
+/// The response, to be changed. A shared one is copied first, because other operations use it too.
+/// `None` for a reference that cannot be followed, such as one to another document.
+fn own_response<'a>(
+    response: &'a mut RefOr<Response>,
+    shared: &Components,
+) -> Option<&'a mut Response> {
+    if let RefOr::Ref(reference) = response {
+        *response = RefOr::T(follow_ref(reference, "responses", &shared.responses)?.clone());
+    }
+    match response {
+        RefOr::T(response) => Some(response),
+        RefOr::Ref(_) => None,
+    }
+}
+
+/// The entry for `status`. A new one hides the entry for its range, or the default one, so it starts
+/// as a copy of that.
+fn response_entry(responses: &mut Responses, status: u16) -> &mut RefOr<Response> {
+    let responses = &mut responses.responses;
+    let hidden = responses.get(&format!("{}XX", status / 100)).or(responses.get("default"));
+    let new = hidden.cloned().unwrap_or(RefOr::T(Response::default()));
+    responses.entry(status.to_string()).or_insert(new)
+}
+
+fn has_header(response: &Response, name: &str) -> bool {
+    response.headers.keys().any(|other| other.eq_ignore_ascii_case(name))
+}
+
+fn add_header(response: &mut Response, name: &str, header: Header) {
+    if !has_header(response, name) {
+        response.headers.insert(name.to_owned(), RefOr::T(header));
+    }
+}
+
+/// Allows `body` too, beside whatever the handler answers with this status.
+fn add_body(response: &mut Response, media_type: &str, body: Ref) {
+    match response.content.get_mut(media_type) {
+        Some(RefOr::T(Content { schema: Some(own), .. })) => {
+            let either = AnyOfBuilder::new().item(own.clone()).item(body).build();
+            *own = RefOr::T(Schema::AnyOf(either));
+        }
+        // Content without a schema allows every body already, and shared content is not ours.
+        Some(_) => {}
+        None => _ = response.content.insert(media_type.into(), RefOr::T(Content::new(Some(body)))),
+    }
+}
+
+fn follow_ref<'a, T>(
+    reference: &Ref,
+    section: &str,
+    items: &'a BTreeMap<String, RefOr<T>>,
+) -> Option<&'a T> {
+    let name = reference.ref_location.strip_prefix(&format!("#/components/{section}/"))?;
+    match items.get(name)? {
+        RefOr::T(item) => Some(item),
+        RefOr::Ref(_) => None,
     }
 }

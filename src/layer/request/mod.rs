@@ -2,7 +2,6 @@
 //! bad request leaves no trace.
 
 mod body;
-mod digest;
 mod key;
 mod read;
 mod scope;
@@ -13,7 +12,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Uri, request::Parts, uri::Authority};
 
-pub use self::{body::RequestBody, digest::BodyDigest, key::KeySource, scope::Scope};
+pub use self::{body::RequestBody, key::KeySource, scope::Scope};
 use self::{key::Key, read::BodyReader};
 pub(crate) use self::{key::key_at, read::Fault, scope::UNKNOWN_SCOPE, upload::Upload};
 use super::{accept::Acceptance, body::Readable, config::Config, nesting, protocol::Call};
@@ -28,6 +27,27 @@ use crate::{
 
 /// A longer request id is cut to this many characters.
 const MAX_REQUEST_ID_CHARS: usize = 255;
+
+/// A request extension that stands for the body in the fingerprint, so that the body streams to the
+/// handler unbuffered and without a size limit.
+///
+/// Insert it outside the layer. The layer trusts it: the handler should check it against the body.
+///
+/// ```
+/// use tower_idempotency::BodyDigest;
+///
+/// # let (mut request, sha256_of_upload) = (http::Request::new(()), [0; 32]);
+/// request.extensions_mut().insert(BodyDigest::from_bytes(sha256_of_upload));
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BodyDigest([u8; 32]);
+
+impl BodyDigest {
+    /// Any 32 bytes that differ whenever the bodies do.
+    pub const fn from_bytes(digest: [u8; 32]) -> Self {
+        Self(digest)
+    }
+}
 
 /// What the head says of a request that has a key, may have one in its body, needs one, or is an upload.
 pub(crate) struct Intake {
@@ -321,34 +341,29 @@ pub(crate) fn with_any_content(head: &Parts, call: Call) -> engine::Request {
     engine::Request::with_any_content(call.protocol(), endpoint)
 }
 
-/// What stands for a request's handler: its method, and the pattern that matched or else its path.
-#[derive(Clone)]
+/// The pattern that a request has matched, if a router has said.
 pub(crate) struct Route {
-    method: Method,
-    uri: Uri,
     #[cfg(feature = "axum")]
     pattern: Option<axum::extract::MatchedPath>,
 }
 
 impl Route {
+    #[cfg_attr(not(feature = "axum"), expect(unused_variables))]
     pub(crate) fn of(head: &Parts) -> Self {
         Self {
-            method: head.method.clone(),
-            uri: full_uri(head).clone(),
             #[cfg(feature = "axum")]
             pattern: head.extensions.get().cloned(),
         }
     }
-}
 
-impl std::fmt::Display for Route {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+    /// What stands for the handler of `request`: its method, and the pattern or else its path.
+    pub(crate) fn name(&self, request: &engine::Request) -> String {
         // Behind a wildcard there may be many handlers.
         #[cfg(feature = "axum")]
         if let Some(pattern) = self.pattern.as_ref().filter(|it| !it.as_str().contains("{*")) {
-            return write!(f, "{} {}", self.method, pattern.as_str());
+            return format!("{} {}", request.method_and_path().0, pattern.as_str());
         }
-        write!(f, "{} {}", self.method, self.uri.path())
+        request.endpoint.clone()
     }
 }
 

@@ -16,8 +16,7 @@ use http_body::{Body, SizeHint};
 
 use super::{
     BodyDigest, RequestBody, UNKNOWN_SCOPE,
-    digest::Check,
-    upload::{Loan, Source},
+    upload::{DigestCheck, Loan, Source},
 };
 use crate::{
     BoxError,
@@ -56,7 +55,7 @@ impl<'a> BodyReader<'a> {
         may_stream: bool,
     ) -> Result<(), Rejection> {
         *body = if let Some(limit) = self.upload_limit() {
-            let check = Check::of(&self.head.headers)?;
+            let check = DigestCheck::of(&self.head.headers)?;
             let is_decoded = was_decoded(self.head, &body.size_hint());
             let source =
                 Source::new(self.head, body.take(), check, limit, self.config.read_timeout);
@@ -79,7 +78,7 @@ impl<'a> BodyReader<'a> {
     ) -> Result<(), Rejection> {
         let Some(limit) = self.upload_limit() else { return Ok(()) };
         let size = body.size_hint();
-        if Check::of(&self.head.headers)?.is_some() {
+        if DigestCheck::of(&self.head.headers)?.is_some() {
             self.read(body, true).await
         } else if size.lower() > limit {
             Err(Fault::TooLarge { limit, hint: "" }.into())

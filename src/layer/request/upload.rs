@@ -12,35 +12,37 @@ use std::{
     time::Duration,
 };
 
+use base64::{Engine as _, prelude::BASE64_STANDARD_NO_PAD};
 use bytes::Bytes;
 use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
 };
-use http::{header::EXPECT, request::Parts};
+use http::{HeaderMap, HeaderName, header::EXPECT, request::Parts};
 use http_body::{Body, Frame, SizeHint};
+use sha2::{Digest, Sha256, Sha512};
 use tokio::{
     sync::{Mutex, OwnedMutexGuard},
     task::coop::consume_budget,
     time::{Sleep, sleep},
 };
 
-use super::{
-    digest::Check,
-    read::{Fault, expected_length},
-};
+use super::read::{Fault, expected_length};
 use crate::{
     BoxError,
     engine::{Attempt, UploadEvent, within},
     layer::body::{Buffered, Readable},
+    rejection::{Code, Rejection},
 };
 
+/// The client's body, checked as it is read.
+///
 /// Once it is lent, it keeps back the chunk that may be the last, so that no handler has all of a body
 /// that does not match.
 pub(crate) struct Source {
     frames: BoxStream<'static, Result<Frame<Bytes>, BoxError>>,
     /// `None` for a body without a digest, and once it has ended.
-    check: Option<Check>,
+    check: Option<DigestCheck>,
     length: Option<u64>,
     limit: u64,
     timeout: Duration,
@@ -59,7 +61,7 @@ impl Source {
     pub(crate) fn new(
         head: &Parts,
         body: impl Readable,
-        check: Option<Check>,
+        check: Option<DigestCheck>,
         limit: u64,
         timeout: Duration,
     ) -> Self {
@@ -87,8 +89,8 @@ impl Source {
     }
 
     /// What stands for the body in the fingerprint. Ask before the body is read.
-    pub(crate) fn stand_in(&self) -> Option<[u8; 32]> {
-        self.check.as_ref().map(Check::stand_in)
+    pub(super) fn stand_in(&self) -> Option<[u8; 32]> {
+        self.check.as_ref().map(DigestCheck::stand_in)
     }
 
     /// Takes back the `start` that the layer has read before it knew that the body was large.
@@ -166,7 +168,7 @@ impl Source {
     }
 
     fn verify(&mut self) {
-        let matches = self.check.take().is_none_or(Check::matches);
+        let matches = self.check.take().is_none_or(DigestCheck::matches);
         let end = Fault::if_short(self.received, self.length);
         self.end_with(end.and(if matches { Ok(()) } else { Err(Fault::Mismatch) }));
     }
@@ -329,4 +331,65 @@ impl Upload {
             Err(_) => {}
         }
     }
+}
+
+const CONTENT_DIGEST: HeaderName = HeaderName::from_static("content-digest");
+
+/// The digest that a request claims for its body, and the hash of as much as has come.
+pub(crate) enum DigestCheck {
+    Sha256([u8; 32], Sha256),
+    Sha512([u8; 64], Box<Sha512>),
+}
+
+impl DigestCheck {
+    /// `None` if the header has neither algorithm. The others in RFC 9530 are too weak to stand for a body.
+    pub(crate) fn of(headers: &HeaderMap) -> Result<Option<Self>, Rejection> {
+        Ok(match claimed(headers, "sha-256")? {
+            Some(digest) => Some(Self::Sha256(digest, Sha256::new())),
+            None => claimed(headers, "sha-512")?.map(|digest| Self::Sha512(digest, Box::default())),
+        })
+    }
+
+    /// What stands for the body in the fingerprint.
+    pub(super) fn stand_in(&self) -> [u8; 32] {
+        match self {
+            Self::Sha256(digest, _) => *digest,
+            Self::Sha512(digest, _) => std::array::from_fn(|index| digest[index]),
+        }
+    }
+
+    fn update(&mut self, chunk: &[u8]) {
+        match self {
+            Self::Sha256(_, hasher) => hasher.update(chunk),
+            Self::Sha512(_, hasher) => hasher.update(chunk),
+        }
+    }
+
+    fn matches(self) -> bool {
+        match self {
+            Self::Sha256(digest, hasher) => hasher.finalize()[..] == digest,
+            Self::Sha512(digest, hasher) => hasher.finalize()[..] == digest,
+        }
+    }
+}
+
+/// The last member of that name, as in any structured dictionary. A strict parser would refuse the
+/// capitals and the bare base64 that clients carry over from the older `Digest` header.
+fn claimed<const N: usize>(headers: &HeaderMap, name: &str) -> Result<Option<[u8; N]>, Rejection> {
+    let lines = headers.get_all(CONTENT_DIGEST).iter().map(|line| line.as_bytes());
+    let value = lines.flat_map(|line| line.split(|&byte| byte == b',')).rev().find_map(|member| {
+        let member = member.split(|&byte| byte == b';').next()?;
+        let mut halves = member.splitn(2, |&byte| byte == b'=').map(<[u8]>::trim_ascii);
+        halves.next()?.eq_ignore_ascii_case(name.as_bytes()).then(|| halves.next().unwrap_or(b""))
+    });
+    let Some(value) = value else { return Ok(None) };
+    let digest = str::from_utf8(value).ok().and_then(|text| {
+        let base64 = text.trim_matches(':').trim_end_matches('=');
+        BASE64_STANDARD_NO_PAD.decode(base64).ok()?.try_into().ok()
+    });
+    digest.map(Some).ok_or_else(|| {
+        let cause =
+            format_args!("its Content-Digest is not {name}=:BASE64:, with a digest of {N} bytes");
+        Rejection::bad_input(Code::BodyUnreadable, cause)
+    })
 }

@@ -164,7 +164,8 @@ where
             Err(overruled) => return overruled,
         };
         if attempt.is_unstated_refusal(ending, end.outcome) {
-            config.engine.routes().warn_once(&route.to_string(), UNSTATED_REFUSAL);
+            let route = attempt.hold().inspect(|data| route.name(&data.request));
+            config.engine.routes().warn_once(&route, UNSTATED_REFUSAL);
         }
         let reply = match (end.outcome.stores_reply(), for_retries) {
             (true, Some(reply)) => attempt.adopt(reply),

@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, res
 use crate::{
     engine::{Protocol, Reply},
     fingerprint::is_grpc,
-    layer::{body::Buffered, credentials::Credential, protocol::grpc},
+    layer::{body::Buffered, credentials::CredentialKind, protocol::grpc},
     wire::{Field, Malformed, Writer},
 };
 
@@ -67,7 +67,7 @@ fn is_replayed(name: &HeaderName, connection: &header::GetAll<'_, HeaderValue>) 
 fn is_credential(name: &HeaderName, value: &HeaderValue) -> bool {
     value.is_sensitive()
         || name.as_str().starts_with("set-cookie")
-        || Credential::named(name.as_str()) == Some(Credential::Key)
+        || CredentialKind::named(name.as_str()) == Some(CredentialKind::Key)
 }
 
 pub(crate) enum Stored {

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use tokio::{sync::Barrier, task::JoinSet};
 
-use super::probe::{LONG, Probe, scheduled, settled, unsettled};
+use super::{LONG, Probe, scheduled, settled, unsettled};
 use crate::store::{Group, Query, RecordId, Store, Version, Write, Written};
 
 /// Checks a store against the rules of [`Store`], in a few seconds of real time.

@@ -5,7 +5,7 @@ use std::{any::Any, error::Error, fmt::Display, ops::Deref, sync::Arc, time::Dur
 use async_trait::async_trait;
 use tokio::time::{sleep, timeout};
 
-use super::probe::{LONG, Probe, settled, unsettled};
+use super::{LONG, Probe, settled, unsettled};
 use crate::{
     BoxError,
     store::{

@@ -8,8 +8,9 @@ use futures_util::{FutureExt, future::join_all};
 use tokio::time::timeout;
 
 use super::{
-    probe::{LONG, settled, unsettled},
+    LONG, settled,
     shop::{FAILING, Handler, SLOW, Shop},
+    unsettled,
 };
 use crate::store::{
     HandlerWrites::{Keep, Undo},

@@ -4,6 +4,7 @@ mod bank;
 mod compression;
 #[cfg(feature = "grpc")]
 mod descriptors;
+mod gist;
 mod mounting;
 mod replays;
 mod streams;
@@ -23,7 +24,6 @@ use prost::Message;
 use tokio::net::TcpListener;
 use tonic::{
     Request, Response, Status,
-    metadata::MetadataMap,
     transport::{Channel, Server, server::TcpIncoming},
 };
 use tonic_types::StatusExt;
@@ -31,6 +31,7 @@ use tower_idempotency::{IdempotencyLayer, MemoryStore, Scope};
 
 use self::{
     bank::Bank,
+    gist::{failure, origin},
     pb::{ChargeRequest, ChargeResponse, EchoMessage, payments_client::PaymentsClient},
 };
 use crate::support::{Answer, Client, Edit, eventually, millis, post, secs, soon};
@@ -110,20 +111,6 @@ fn gist(result: Result<Response<ChargeResponse>, Status>) -> String {
     match result {
         Ok(response) => format!("{} {}", response.get_ref().id, origin(response.metadata())),
         Err(status) => failure(&status),
-    }
-}
-
-fn failure(status: &Status) -> String {
-    let info = status.get_details_error_info();
-    let reason = info.as_ref().and_then(|info| info.reason.strip_prefix("IDEMPOTENCY_"));
-    format!("{:?} {}", status.code(), reason.unwrap_or(origin(status.metadata())))
-}
-
-fn origin(metadata: &MetadataMap) -> &'static str {
-    if metadata.get("idempotent-replayed").is_some_and(|it| it == "true") {
-        "replay"
-    } else {
-        "ran"
     }
 }
 

@@ -2,7 +2,7 @@
 
 use http::HeaderMap;
 use http_body_util::{BodyExt, Full};
-use tonic::Code;
+use tonic::{Code, metadata::MetadataMap};
 
 use super::{bank::RECEIPT, *};
 use crate::support::{App, serve};

@@ -65,17 +65,7 @@ mod postgres {
         support::Logs,
     };
 
-    const EARLIER_SCHEMA: &str = r#"CREATE TABLE IF NOT EXISTS "idempotency_records" (
-    id         bytea PRIMARY KEY,
-    version    bigint NOT NULL,
-    unsettled  boolean NOT NULL,
-    written_at timestamptz NOT NULL,
-    expires_at timestamptz,
-    record     bytea NOT NULL
-);
-CREATE INDEX IF NOT EXISTS "idempotency_records_unsettled" ON "idempotency_records" (id) WHERE unsettled;
-CREATE INDEX IF NOT EXISTS "idempotency_records_expiry" ON "idempotency_records" (expires_at) WHERE expires_at IS NOT NULL;
-"#;
+    const EARLIER_SCHEMA: &str = include_str!("../data/postgres-0.1.sql");
 
     async fn run(pool: &PgPool, sql: &str) {
         sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await.unwrap();
@@ -383,17 +373,7 @@ mod sqlite {
     use super::*;
     use crate::servers::{sqlite_path, sqlite_store};
 
-    const EARLIER_SCHEMA: &str = "CREATE TABLE IF NOT EXISTS idempotency_records (
-    id         BLOB PRIMARY KEY,
-    version    INTEGER NOT NULL,
-    unsettled  INTEGER NOT NULL,
-    written_at INTEGER NOT NULL,
-    expires_at INTEGER,
-    record     BLOB NOT NULL
-) STRICT;
-CREATE INDEX IF NOT EXISTS idempotency_records_unsettled ON idempotency_records (id) WHERE unsettled;
-CREATE INDEX IF NOT EXISTS idempotency_records_expiry ON idempotency_records (expires_at) WHERE expires_at IS NOT NULL;
-";
+    const EARLIER_SCHEMA: &str = include_str!("../data/sqlite-0.1.sql");
 
     async fn run(pool: &SqlitePool, sql: &str) {
         sqlx::raw_sql(AssertSqlSafe(sql)).execute(pool).await.unwrap();

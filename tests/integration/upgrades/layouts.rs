@@ -13,32 +13,10 @@ use tower_idempotency::SqliteStore;
 
 use crate::{servers::*, support::AnyStore};
 
-const POSTGRES_SCHEMA: &str = r#"
-CREATE TABLE IF NOT EXISTS "idempotency_records" (
-    id         bytea PRIMARY KEY,
-    version    bigint NOT NULL,
-    unsettled  boolean NOT NULL,
-    written_at timestamptz NOT NULL,
-    expires_at timestamptz,
-    record     bytea NOT NULL
-);
-CREATE INDEX IF NOT EXISTS "idempotency_records_unsettled" ON "idempotency_records" (id) WHERE unsettled;
-CREATE INDEX IF NOT EXISTS "idempotency_records_expiry" ON "idempotency_records" (expires_at) WHERE expires_at IS NOT NULL;
-"#;
+const POSTGRES_SCHEMA: &str = include_str!("../data/postgres-0.1.sql");
 
-const SQLITE_SCHEMA: &str = "
-PRAGMA journal_mode = WAL;
-CREATE TABLE IF NOT EXISTS idempotency_records (
-    id         BLOB PRIMARY KEY,
-    version    INTEGER NOT NULL,
-    unsettled  INTEGER NOT NULL,
-    written_at INTEGER NOT NULL,
-    expires_at INTEGER,
-    record     BLOB NOT NULL
-) STRICT;
-CREATE INDEX IF NOT EXISTS idempotency_records_unsettled ON idempotency_records (id) WHERE unsettled;
-CREATE INDEX IF NOT EXISTS idempotency_records_expiry ON idempotency_records (expires_at) WHERE expires_at IS NOT NULL;
-";
+const SQLITE_SCHEMA: &str =
+    concat!("PRAGMA journal_mode = WAL;", include_str!("../data/sqlite-0.1.sql"));
 
 /// How long ago each entry was written, which is longer than any lease among them.
 const AGE: Duration = Duration::from_hours(1);

@@ -1,4 +1,7 @@
-//! Logs and metrics. Keys and scopes appear in logs, and never as labels.
+//! Logs, metrics, spans and the audit trail. Keys and scopes appear in logs, and never as labels.
+
+pub(super) mod audit;
+pub(crate) mod spans;
 
 use std::{error::Error, fmt};
 

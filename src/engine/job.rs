@@ -28,15 +28,12 @@
 //! # }
 //! ```
 
-mod result;
-
-use std::{any::type_name, pin::pin, sync::LazyLock};
+use std::{any::type_name, error::Error, fmt, pin::pin, sync::LazyLock, time::Duration};
 
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
 use tracing::Instrument;
 
-pub use self::result::{Completed, Disposition, JobError};
 use super::{
     Engine,
     admission::{Admitted, Operation, admit, first_reading},
@@ -176,8 +173,8 @@ impl Job {
     }
 }
 
-impl<Name: std::fmt::Debug> std::fmt::Debug for Job<Name> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+impl<Name: fmt::Debug> fmt::Debug for Job<Name> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Job")
             .field("scope", &self.scope)
             .field("key", &self.key)
@@ -204,7 +201,7 @@ where
                 serde_json::from_slice(&reply).map_err(|_| undone_as_another_type::<T>())?;
             return Ok(Completed { value, is_replay: false });
         }
-        Ok(Admitted::Replay(record, reply)) => decode(&record, &reply),
+        Ok(Admitted::Replay(record, reply)) => stored_value(&record, &reply),
         Err(rejection) => Err(rejection),
     };
     Ok(Completed { value: result.inspect_err(telemetry::rejected)?, is_replay: true })
@@ -216,7 +213,7 @@ async fn admit_job<W: Work>(
     work: W,
 ) -> Result<Admitted<W::Output>, Rejection> {
     let id = job.id(engine)?;
-    let span = super::spans::request(&id);
+    let span = telemetry::spans::request(&id);
     let admitted = async {
         let reading = first_reading(engine, &id, job.size()).await?;
         let needs_outline = engine.settings().needs_outlines();
@@ -301,7 +298,7 @@ where
     }
 }
 
-fn decode<T: DeserializeOwned>(record: &Record, reply: &Bytes) -> Result<T, Rejection> {
+fn stored_value<T: DeserializeOwned>(record: &Record, reply: &Bytes) -> Result<T, Rejection> {
     if reply.is_empty() {
         return Err(not_stored(record, "it was an error, too large, or had no JSON form"));
     }
@@ -317,4 +314,110 @@ fn undone_as_another_type<T>() -> Rejection {
         type_name::<T>()
     );
     Rejection::new(Code::ResponseNotStored, message)
+}
+
+/// A job's value, fresh or stored. Acknowledge the message.
+#[derive(Clone, Debug)]
+pub struct Completed<T> {
+    value: T,
+    is_replay: bool,
+}
+
+impl<T> Completed<T> {
+    /// What the closure returned, now or the first time.
+    pub fn value(&self) -> &T {
+        &self.value
+    }
+
+    /// Takes the value.
+    pub fn into_value(self) -> T {
+        self.value
+    }
+
+    /// Whether the value was stored, and the closure did not run.
+    pub fn is_replay(&self) -> bool {
+        self.is_replay
+    }
+}
+
+/// A job that gave no value. [`disposition`](Self::disposition) says what to do with its message.
+///
+/// It is an [`Error`] for any `E` that can be displayed, so the closure may fail with a boxed error
+/// or `anyhow`'s, which are not errors themselves.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum JobError<E> {
+    /// The closure ran and returned an error.
+    #[non_exhaustive]
+    Failed {
+        /// The closure's error.
+        error: E,
+        /// What the closure [marked](crate::Attempt::mark). Otherwise it is unknown, or none where
+        /// the job's transaction was rolled back.
+        effect: Effect,
+        /// After an unknown effect, when a delivery can get further: by resuming the job, or because the
+        /// reconciler may know more.
+        retry_after: Option<Duration>,
+    },
+    /// The engine did not run the closure, or had to stop it.
+    Rejected(Rejection),
+}
+
+impl<E> JobError<E> {
+    /// What to do with the message.
+    pub fn disposition(&self) -> Disposition {
+        match self {
+            Self::Failed { effect: Effect::Committed, .. } => Disposition::Acknowledge,
+            Self::Failed { effect: Effect::Refused, .. } => Disposition::DeadLetter,
+            Self::Failed { effect: Effect::None, .. } => Disposition::Redeliver,
+            Self::Rejected(r) if r.code() == Code::ResponseNotStored => Disposition::Acknowledge,
+            _ if self.retry_after().is_some() => Disposition::Redeliver,
+            _ => Disposition::DeadLetter,
+        }
+    }
+
+    /// How long to hold a redelivery back, where the engine knows.
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
+            Self::Failed { retry_after, .. } => *retry_after,
+            Self::Rejected(rejection) => rejection.retry_after(),
+        }
+    }
+}
+
+impl<E: fmt::Display> fmt::Display for JobError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (error, effect) = match self {
+            Self::Failed { error, effect, .. } => (error, effect),
+            Self::Rejected(rejection) => return rejection.fmt(f),
+        };
+        f.write_str(match effect {
+            Effect::Committed => "the job failed after its effect: ",
+            Effect::Refused => "the job was refused: ",
+            Effect::None => "the job failed with no effect: ",
+            Effect::Unknown => "the job failed, and may have had its effect: ",
+        })?;
+        error.fmt(f)
+    }
+}
+
+impl<E: fmt::Debug + fmt::Display> Error for JobError<E> {}
+
+impl<E> From<Rejection> for JobError<E> {
+    fn from(rejection: Rejection) -> Self {
+        Self::Rejected(rejection)
+    }
+}
+
+/// What a consumer should do with a message.
+///
+/// The list is closed on purpose: a wildcard arm would have to guess, and could lose a message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Disposition {
+    /// The operation is done.
+    Acknowledge,
+    /// Another delivery may succeed, or learn the outcome. It cannot repeat the effect.
+    Redeliver,
+    /// No delivery can succeed until a person has looked.
+    DeadLetter,
 }

@@ -2,8 +2,8 @@
 
 use tracing::{Span, field::Empty, info_span, level_filters::LevelFilter};
 
-use super::Attempt;
 use crate::{
+    engine::Attempt,
     model::journal::{Kind, StepState},
     store::RecordId,
 };
@@ -22,7 +22,7 @@ pub(crate) fn request(id: &RecordId) -> Span {
 }
 
 /// The span of an attempt that holds its key. A later one is linked to the operation's first request.
-pub(super) fn attempt(attempt: &Attempt) -> Span {
+pub(crate) fn attempt(attempt: &Attempt) -> Span {
     if !are_wanted() {
         return Span::none();
     }
@@ -38,14 +38,14 @@ pub(super) fn attempt(attempt: &Attempt) -> Span {
 }
 
 /// The span of a step that runs or is looked up. One that only returns its stored value has none.
-pub(super) fn step(name: &str, kind: Kind) -> Span {
+pub(crate) fn step(name: &str, kind: Kind) -> Span {
     if !are_wanted() {
         return Span::none();
     }
     info_span!("step", name, kind = kind.as_str(), state = Empty, otel.status_code = Empty)
 }
 
-pub(super) fn step_ended(span: &Span, state: StepState) {
+pub(crate) fn step_ended(span: &Span, state: StepState) {
     span.record("state", state.as_str());
     if !matches!(state, StepState::Finished | StepState::Waiting) {
         span.record("otel.status_code", "ERROR");
@@ -53,7 +53,7 @@ pub(super) fn step_ended(span: &Span, state: StepState) {
 }
 
 #[cfg(feature = "tracing-opentelemetry-0-34")]
-pub(super) mod open_telemetry {
+pub(crate) mod open_telemetry {
     use opentelemetry::trace::{
         SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState,
     };
@@ -63,7 +63,7 @@ pub(super) mod open_telemetry {
     use crate::model::trace::TraceParent;
 
     /// `None` unless `span` goes to OpenTelemetry.
-    pub(in crate::engine) fn place_of(span: &Span) -> Option<TraceParent> {
+    pub(crate) fn place_of(span: &Span) -> Option<TraceParent> {
         let context = span.context().span().span_context().clone();
         context.is_valid().then(|| TraceParent {
             trace_id: context.trace_id().to_bytes(),
@@ -72,7 +72,7 @@ pub(super) mod open_telemetry {
         })
     }
 
-    pub(super) fn link(span: &Span, TraceParent { trace_id, span_id, flags }: TraceParent) {
+    pub(crate) fn link(span: &Span, TraceParent { trace_id, span_id, flags }: TraceParent) {
         let (trace_id, span_id) = (TraceId::from_bytes(trace_id), SpanId::from_bytes(span_id));
         let (flags, is_remote) = (TraceFlags::new(flags), true);
         span.add_link(SpanContext::new(trace_id, span_id, flags, is_remote, TraceState::NONE));

@@ -9,20 +9,20 @@ use crate::{
 const TARGET: &str = "tower_idempotency::audit";
 
 /// It is emitted when it is dropped, so that a call which fails or is cancelled is in the trail too.
-pub(super) struct Event<'a> {
-    pub(super) actor: Actor<'a>,
-    pub(super) reason: Option<&'a str>,
-    pub(super) action: &'static str,
-    pub(super) namespace: &'a str,
-    pub(super) scope: Option<&'a str>,
-    pub(super) key: Option<&'a str>,
-    pub(super) step: Option<&'a str>,
-    pub(super) impact: Impact,
+pub(crate) struct Event<'a> {
+    pub(crate) actor: Actor<'a>,
+    pub(crate) reason: Option<&'a str>,
+    pub(crate) action: &'static str,
+    pub(crate) namespace: &'a str,
+    pub(crate) scope: Option<&'a str>,
+    pub(crate) key: Option<&'a str>,
+    pub(crate) step: Option<&'a str>,
+    pub(crate) impact: Impact,
 }
 
 /// What an action did to the store.
 #[derive(Clone, Copy)]
-pub(super) enum Impact {
+pub(crate) enum Impact {
     Written,
     /// There was nothing to write, or someone else had changed the record first.
     Unchanged,
@@ -32,20 +32,20 @@ pub(super) enum Impact {
 
 impl<'a> Event<'a> {
     /// An action on the record `id`, which has changed nothing so far.
-    pub(super) fn on(id: &'a RecordId, actor: Actor<'a>, action: &'static str) -> Self {
+    pub(crate) fn on(id: &'a RecordId, actor: Actor<'a>, action: &'static str) -> Self {
         let mut event = Self::across(id.namespace(), actor, action);
         (event.scope, event.key) = (Some(id.scope()), Some(id.key()));
         event
     }
 
     /// An action on many records.
-    pub(super) fn across(namespace: &'a str, actor: Actor<'a>, action: &'static str) -> Self {
+    pub(crate) fn across(namespace: &'a str, actor: Actor<'a>, action: &'static str) -> Self {
         let (reason, scope, key, step) = Default::default();
         Self { actor, reason, action, namespace, scope, key, step, impact: Impact::Unchanged }
     }
 
     /// Makes the action's write, and notes what became of it.
-    pub(super) async fn watch(
+    pub(crate) async fn watch(
         &mut self,
         write: impl Future<Output = Result<Written, StoreError>>,
     ) -> Result<Written, StoreError> {
