@@ -1,4 +1,4 @@
-//! The rules of [`Store`](super::Store), as a test that any store can be put to.
+//! The rules of [`Store`], as a test that any store can be put to.
 //!
 //! ```
 //! use tower_idempotency::{MemoryStore, store::conformance};
