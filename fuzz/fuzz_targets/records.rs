@@ -14,6 +14,9 @@ use tower_idempotency::{
 };
 use tower_idempotency_fuzz::{block_on, send};
 
+/// The first byte of the field that lets a corrected request run after a refusal.
+const CORRECTABLE: u8 = 30 << 3;
+
 fuzz_target!(|data: &[u8]| {
     let Some((&mode, data)) = data.split_first() else { return };
     let request = || {
@@ -39,13 +42,14 @@ fuzz_target!(|data: &[u8]| {
             _ => [&real.bytes()[..], &reply_header, data].concat(),
         };
         let version = Version::from_bits(1);
-        let _applied =
-            store.replace(&id, real.version(), &Write::unsettled(bytes.into(), version)).await;
+        let planted = Write::unsettled(bytes.into(), version);
+        let _applied = store.replace(&id, real.version(), &planted).await;
 
         let read = operator.record("", "k").await;
         let listing = operator.records(Filter::new()).await.unwrap();
         assert_eq!(listing.unreadable().len(), usize::from(read.is_err()));
         let may_run = match &read {
+            Ok(Some(record)) if record.state() == State::Committed => data.contains(&CORRECTABLE),
             Ok(Some(record)) => record.state() == State::Failed,
             Ok(None) => true,
             Err(_) => false,
@@ -56,12 +60,14 @@ fuzz_target!(|data: &[u8]| {
         assert!(may_run || is_ours.iter().any(|name| answer.headers().contains_key(name)));
 
         let Ok(Some(before)) = read else { return };
-        // A planted outline, caller or reply reaches these.
+        // A planted outline, caller or reply reaches these. The request may run as a correction and seal its
+        // record, so it gets a copy.
         let json = Request::post("/").header(headers::IDEMPOTENCY_KEY, "k");
         let json =
             json.header("content-type", "application/json").body(r#"{"a":[1]}"#.into()).unwrap();
-        let naming = layer
-            .clone()
+        let copy = MemoryStore::new();
+        let _applied = copy.insert(&id, &planted).await;
+        let naming = IdempotencyLayer::new(copy, Scope::single_tenant())
             .keyed_fingerprints(KeyRing::new([[7; 32]]).unwrap())
             .name_differing_fields(8);
         send(&naming, json).await;
