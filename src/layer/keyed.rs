@@ -12,7 +12,7 @@ use super::{
     body::Readable,
     nesting,
     protocol::Call,
-    request::{Intake, Route},
+    request::{Intake, Route, method_and_path},
     response::{Handler, Retry, given_ahead, interim},
     service::Output,
 };
@@ -110,7 +110,7 @@ where
     let outer = incoming.head.extensions.get::<Attempt>().cloned();
     let is_locked_outside = outer.as_ref().is_some_and(|it| nesting::is_locked_by(it, &id));
     let has_mode = config.engine.settings().mode != Mode::Lease;
-    let route = has_mode.then(|| Route::of(&incoming.head).name(&request));
+    let route = has_mode.then(|| Route::of(&incoming.head).name(method_and_path(&incoming.head)));
     let operation = Operation {
         resumes: incoming.head.extensions.remove().map(Resumption::arrive),
         kept_request: incoming.keep(&id),

@@ -337,8 +337,7 @@ impl Incoming<()> {
 
 /// What a record keeps of a request whose body is not known.
 pub(crate) fn with_any_content(head: &Parts, call: Call) -> engine::Request {
-    let endpoint = (head.method.as_str(), full_uri(head).path());
-    engine::Request::with_any_content(call.protocol(), endpoint)
+    engine::Request::with_any_content(call.protocol(), method_and_path(head))
 }
 
 /// The pattern that a request has matched, if a router has said.
@@ -356,15 +355,19 @@ impl Route {
         }
     }
 
-    /// What stands for the handler of `request`: its method, and the pattern or else its path.
-    pub(crate) fn name(&self, request: &engine::Request) -> String {
+    /// What stands for a request's handler: its method, and the pattern or else its path.
+    pub(crate) fn name(&self, (method, path): (&str, &str)) -> String {
         // Behind a wildcard there may be many handlers.
         #[cfg(feature = "axum")]
         if let Some(pattern) = self.pattern.as_ref().filter(|it| !it.as_str().contains("{*")) {
-            return format!("{} {}", request.method_and_path().0, pattern.as_str());
+            return format!("{method} {}", pattern.as_str());
         }
-        request.endpoint.clone()
+        format!("{method} {path}")
     }
+}
+
+pub(crate) fn method_and_path(head: &Parts) -> (&str, &str) {
+    (head.method.as_str(), full_uri(head).path())
 }
 
 /// The URI as the client sent it. `Router::nest` strips a prefix that tells endpoints apart.

@@ -164,7 +164,7 @@ where
             Err(overruled) => return overruled,
         };
         if attempt.is_unstated_refusal(ending, end.outcome) {
-            let route = attempt.hold().inspect(|data| route.name(&data.request));
+            let route = attempt.hold().inspect(|data| route.name(data.request.method_and_path()));
             config.engine.routes().warn_once(&route, UNSTATED_REFUSAL);
         }
         let reply = match (end.outcome.stores_reply(), for_retries) {
