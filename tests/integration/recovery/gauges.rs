@@ -5,7 +5,7 @@ use crate::series::Series;
 
 fn gauges_in(series: &Series) -> [Option<f64>; 3] {
     ["unknown", "interrupted", "abandoned"]
-        .map(|name| series.find(&format!("{name}_records")).map(f64::from_bits))
+        .map(|name| series.find(&format!("{name}_records namespace=")).map(f64::from_bits))
 }
 
 #[tokio::test(start_paused = true)]
@@ -53,8 +53,13 @@ on_every_store! {
         let _recording = metrics::set_default_local_recorder(&series);
         let (orders, bank) = (keeping(store.clone(), 1), Bank::new(Mood::Fails));
         tokio::spawn(orders.finisher(bank.routes(&orders), millis(50)));
+        // After one slow count, as on a loaded machine, the next may be a minute away.
         let until = async |gauges: [f64; 3]| {
-            eventually("the gauges", async || (gauges_in(&series) == gauges.map(Some)).then_some(())).await;
+            let deadline = tokio::time::Instant::now() + secs(60) + crate::support::PATIENCE;
+            while gauges_in(&series) != gauges.map(Some) {
+                assert!(tokio::time::Instant::now() < deadline, "{:?}", gauges_in(&series));
+                sleep(millis(10)).await;
+            }
         };
         until([0.0; 3]).await;
         fail_many(&bank.routes(&orders), 3, |it| it).await;
