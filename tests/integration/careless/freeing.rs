@@ -46,6 +46,7 @@ async fn a_grpc_refusal_after_a_charge_frees_nothing() {
     }
 }
 
+#[cfg(feature = "axum")]
 #[tokio::test]
 async fn the_log_says_once_for_a_route_how_to_state_a_harmless_refusal() {
     let look_up = async || {
@@ -123,6 +124,7 @@ async fn what_a_protected_service_says_of_a_forwarded_request_does_not_cover_an_
     }
 }
 
+#[cfg(feature = "axum")]
 #[tokio::test]
 async fn an_import_whose_upload_is_cut_keeps_its_key() {
     let layer = layer(MemoryStore::new()).max_body_size(8).stream_uploads(1 << 20);
